@@ -1,0 +1,34 @@
+base_needs = [
+  dependency('boost', include_type: 'system'),
+  dependency('fmt'),
+  dependency('libisal'),
+  dependency('threads'),
+]
+base_dep = declare_dependency(
+  include_directories: root_include,
+  dependencies: base_needs,
+  link_with: static_library(
+    'base',
+    'buffer.cc',
+    'clock.cc',
+    'crc32c.cc',
+    'epoll_reactor.cc',
+    'log.cc',
+    'loop.cc',
+    'mailbox.cc',
+    'reactor.cc',
+    'recycler.cc',
+    'result.cc',
+    'tcp.cc',
+    include_directories: root_include,
+    dependencies: base_needs,
+  ),
+)
+
+daemon_dep = declare_dependency(
+  dependencies: base_dep,
+  link_with: static_library('daemon', 'daemon.cc', dependencies: [base_dep, dependency('spdlog')]),
+)
+
+subdir('text')
+subdir('uring')

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <unordered_map>
+
+#include "base/loop.h"
+#include "base/network.h"
+#include "proto/caller.h"
+#include "proto/cluster_map.h"
+
+namespace ark {
+
+// The cluster map and one connection to each server in use, shared by all volumes on a loop.
+class ClusterClient {
+ public:
+  // Newer maps come from the servers. `want_map` is called as well, whenever one is sought, for the
+  // case that all of them have moved; whoever has a map answers with OfferMap(), at any time.
+  ClusterClient(Loop& loop, Network& network, ClusterMap map, std::function<void()> want_map = {});
+  ClusterClient(const ClusterClient&) = delete;
+  ClusterClient& operator=(const ClusterClient&) = delete;
+  ~ClusterClient();
+
+  // Keeps it only if it is newer.
+  void OfferMap(ClusterMap map);
+  // Valid until the caller next waits.
+  const ClusterMap& map() const { return map_; }
+  Loop& loop() const { return loop_; }
+
+  // One attempt.
+  Task<Result<Frame>> Call(ServerId server, FrameHeader header, Bytes meta = {},
+                           const Buffer& data = {});
+  // Waits before attempt number `attempt + 1` of a request that was routed by map `version`.
+  Task<> AwaitRetry(std::uint64_t version, int attempt);
+  // Passes a guest's wait on to the server's latency guard, with the next request.
+  void NoteLatency(ServerId server, Duration latency);
+
+ private:
+  struct Link {
+    std::unique_ptr<Caller> caller;
+    std::uint64_t incarnation = 0;
+    BootTime opened;
+    std::vector<std::uint32_t> latencies_us;
+  };
+
+  Link& Connect(const Server& server);
+  void SeekMap();
+  Task<> AskForMap(ServerId server);
+  void CheckProgress();
+
+  Loop& loop_;
+  Network& network_;
+  ClusterMap map_;
+  std::function<void()> want_map_;
+  std::unordered_map<ServerId, Link> links_;
+  std::uint64_t last_session_ = 0;
+  std::size_t next_to_ask_ = 0;
+  std::size_t asking_ = 0;
+  BootTime last_sought_;
+  std::uint64_t calls_in_flight_ = 0;
+  WaitQueue map_changed_;
+  Timer progress_;
+  TaskScope tasks_;
+};
+
+}  // namespace ark

@@ -1,0 +1,9 @@
+block_dep = declare_dependency(
+  dependencies: wire_dep,
+  link_with: static_library('block', 'block_device.cc', dependencies: wire_dep),
+)
+
+subdir('chunk')
+subdir('point')
+subdir('attach')
+subdir('api')

@@ -1,0 +1,117 @@
+#include "proto/caller.h"
+
+namespace ark {
+namespace {
+
+// Silence is counted in checks, not read off the clock, so that a caller that was itself frozen
+// does not blame its peer.
+constexpr int kChecksPerPatience = 4;
+constexpr std::uint64_t kGreetingId = 1;  // Real ids have a serial in their top half.
+
+Error ErrorOf(const Frame& reply) {
+  return {static_cast<ErrorCode>(reply.header.status),
+          std::string(reinterpret_cast<const char*>(reply.meta.data()), reply.meta.size())};
+}
+
+}  // namespace
+
+struct Caller::Pending {
+  explicit Pending(Caller& owner) : caller(&owner), done(owner.loop_) {
+    if (owner.free_slots_.empty()) {
+      owner.free_slots_.push_back(static_cast<std::uint32_t>(owner.slots_.size()));
+      owner.slots_.push_back(nullptr);
+    }
+    const std::uint32_t slot = owner.free_slots_.back();
+    owner.free_slots_.pop_back();
+    owner.slots_[slot] = this;
+    if (++owner.serial_ == 0) ++owner.serial_;
+    id = std::uint64_t{owner.serial_} << 32 | slot;
+  }
+  Pending(const Pending&) = delete;
+  Pending& operator=(const Pending&) = delete;
+  ~Pending() { Leave(); }
+
+  void Leave() {
+    if (caller == nullptr) return;
+    const auto slot = static_cast<std::uint32_t>(id);
+    caller->slots_[slot] = nullptr;
+    std::exchange(caller, nullptr)->free_slots_.push_back(slot);
+  }
+  void Finish(Result<Frame> result) {
+    reply = std::move(result);
+    Leave();
+    done.WakeAll();
+  }
+
+  Caller* caller;
+  std::uint64_t id;
+  Result<Frame> reply;
+  WaitQueue done;
+};
+
+Caller::Caller(Loop& loop, Network& network, const std::string& address, const Hello& hello,
+               Duration patience)
+    : loop_(loop),
+      address_(address),
+      patience_(patience),
+      liveness_(loop, [this] { CheckLiveness(); }),
+      hang_up_(loop, [this] { channel_.reset(); }) {
+  Channel::Handler& handler = *this;
+  channel_.emplace(network.Connect(address), handler, kReplyMetaBytesMax);
+  channel_->Send({.op = Op::kHello, .request_id = kGreetingId}, BytesOf(hello));
+}
+
+Caller::~Caller() { Close(Error(ErrorCode::kUnavailable, "the connection was given up")); }
+
+Task<Result<Frame>> Caller::Call(FrameHeader header, Bytes meta, const Buffer& data) {
+  if (failure_) co_return *failure_;
+  Pending pending(*this);
+  header.request_id = pending.id;
+  channel_->Send(header, meta, data);
+  if (!liveness_.running()) liveness_.Start(patience_ / kChecksPerPatience);
+  co_await pending.done.Wait();
+  co_return std::move(pending.reply);
+}
+
+void Caller::Close(const Error& why) {
+  if (failure_) return;
+  failure_.emplace(ErrorCode::kUnavailable, address_ + ": " + why.message());
+  for (Pending* pending : slots_) {
+    if (pending != nullptr) pending->Finish(*failure_);
+  }
+  liveness_.Stop();
+  hang_up_.Schedule();
+}
+
+void Caller::OnFrame(Frame frame) {
+  const std::uint64_t id = frame.header.request_id;
+  if (id <= kGreetingId) {
+    if (frame.header.status != 0) Close(ErrorOf(frame));
+    greeted_ = greeted_ || frame.header.status == 0;
+    return;
+  }
+  // A cancelled call has left its slot, and its reply is dropped.
+  const auto slot = static_cast<std::uint32_t>(id);
+  Pending* pending = slot < slots_.size() ? slots_[slot] : nullptr;
+  if (pending == nullptr || pending->id != id) return;
+  if (frame.header.status != 0) {
+    pending->Finish(ErrorOf(frame));
+  } else {
+    pending->Finish(std::move(frame));
+  }
+}
+
+void Caller::CheckLiveness() {
+  const std::uint64_t received = channel_->received_bytes();
+  const bool idle = free_slots_.size() == slots_.size();
+  const bool heard = std::exchange(bytes_at_last_check_, received) != received;
+  silent_checks_ = heard || idle ? 0 : silent_checks_ + 1;
+  if (silent_checks_ >= kChecksPerPatience) {
+    Close(Error(ErrorCode::kTimedOut, "the peer does not answer"));
+    return;
+  }
+  if (silent_checks_ == 1) channel_->Send({.op = Op::kPing, .request_id = kGreetingId});
+  if (!idle) liveness_.Start(patience_ / kChecksPerPatience);
+}
+
+}  // namespace ark

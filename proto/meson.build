@@ -1,0 +1,26 @@
+# The data path alone: libark links this, and so neither gRPC nor protobuf.
+wire_dep = declare_dependency(
+  dependencies: base_dep,
+  link_with: static_library(
+    'wire',
+    'blocks.cc',
+    'caller.cc',
+    'channel.cc',
+    'cluster_map.cc',
+    dependencies: base_dep,
+  ),
+)
+
+protoc = find_program('protoc')
+protobuf_dep = dependency('protobuf', include_type: 'system')
+# For a custom_target whose input is one .proto file and whose outputs are its .pb.cc and .pb.h.
+protoc_command = [
+  protoc,
+  '--proto_path=@SOURCE_ROOT@',
+  '--cpp_out=@BUILD_ROOT@',
+  '@INPUT@',
+]
+
+subdir('control')
+subdir('history')
+subdir('agent')

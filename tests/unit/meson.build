@@ -1,0 +1,3 @@
+foreach area : ['core', 'engine', 'manager', 'store', 'agent', 'cli', 'api']
+  subdir(area)
+endforeach

@@ -1,3 +1,8 @@
 test_dep = declare_dependency(
   dependencies: [base_dep, dependency('gtest', main: true), dependency('gmock')],
 )
+
+fakes_dep = declare_dependency(
+  dependencies: base_dep,
+  link_with: static_library('fakes', '../sim/fake_disk.cc', dependencies: base_dep),
+)

@@ -63,7 +63,9 @@ struct ServerReport {
   // sync. Until then it may have lost the end of its log to rot.
   bool settled = false;
   bool freeing = false;   // Deleted volumes or groups that moved away still take space.
-  std::string failure{};  // Why the device failed or hangs. The server has stopped for good.
+  std::string failure{};  // Why the device failed. The server has stopped for good.
+  // The device has finished nothing for seconds. The server counts as down until that ends.
+  bool stalled = false;
   std::vector<ServerId> unreachable{};  // Members that it has been unable to reach for a while.
   std::uint64_t mended_blocks = 0;      // Rot found on this server and mended, since it started.
   std::uint64_t lost_blocks = 0;        // Reads that failed for want of an intact copy.

@@ -30,9 +30,9 @@ enum class Op : std::uint8_t {
   kWrite = 10,    // meta: ChecksumPieces().
   kZero = 11,
   kWriteIfAbsent = 12,  // Blocks.
-  kFence = 13,          // Reply meta: GroupCoverage.
-  kListShards = 14,     // meta: ListShardsRequest. Reply meta: ShardInfo[].
-  kGetMap = 15,         // `sequence` is the version held. Reply meta: a newer map, or nothing.
+  kFence = 13,          // See proto/survey.h for both.
+  kListShards = 14,
+  kGetMap = 15,  // `sequence` is the version held. Reply meta: a newer map, or nothing.
 
   // Primary to replica.
   kPeer = 32,
@@ -52,8 +52,11 @@ enum class Op : std::uint8_t {
 };
 
 inline constexpr std::uint8_t kFlagReply = 1;
-// On kZero: the volume has no parent, so a shard that does not exist need not be created.
+// On kWrite and kZero: the volume has no parent. Without it, changing part of an absent block is
+// refused, and zeroing creates shards.
 inline constexpr std::uint8_t kFlagAbsentIsZero = 2;
+// On kHello: pass this connection on to the server that it names.
+inline constexpr std::uint8_t kFlagRelay = 4;
 
 struct FrameHeader {
   static constexpr std::uint32_t kMagic = 0x574b5241;  // "ARKW"

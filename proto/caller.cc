@@ -50,7 +50,7 @@ struct Caller::Pending {
 };
 
 Caller::Caller(Loop& loop, Network& network, const std::string& address, const Hello& hello,
-               Duration patience)
+               Duration patience, std::uint8_t hello_flags)
     : loop_(loop),
       address_(address),
       patience_(patience),
@@ -58,7 +58,8 @@ Caller::Caller(Loop& loop, Network& network, const std::string& address, const H
       hang_up_(loop, [this] { channel_.reset(); }) {
   Channel::Handler& handler = *this;
   channel_.emplace(network.Connect(address), handler, kReplyMetaBytesMax);
-  channel_->Send({.op = Op::kHello, .request_id = kGreetingId}, BytesOf(hello));
+  channel_->Send({.op = Op::kHello, .flags = hello_flags, .request_id = kGreetingId},
+                 BytesOf(hello));
 }
 
 Caller::~Caller() { Close(Error(ErrorCode::kUnavailable, "the connection was given up")); }

@@ -20,7 +20,7 @@ namespace ark {
 class Caller final : private Channel::Handler {
  public:
   Caller(Loop& loop, Network& network, const std::string& address, const Hello& hello,
-         Duration patience);
+         Duration patience, std::uint8_t hello_flags = 0);
   Caller(const Caller&) = delete;
   Caller& operator=(const Caller&) = delete;
   ~Caller();

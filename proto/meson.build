@@ -7,6 +7,7 @@ wire_dep = declare_dependency(
     'caller.cc',
     'channel.cc',
     'cluster_map.cc',
+    'survey.cc',
     dependencies: base_dep,
   ),
 )

@@ -1,8 +1,9 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
-#include <unordered_map>
+#include <set>
 
 #include "base/loop.h"
 #include "base/network.h"
@@ -12,6 +13,7 @@
 namespace ark {
 
 // The cluster map and one connection to each server in use, shared by all volumes on a loop.
+// A server that the map calls up but that cannot be reached is tried through the others in turn.
 class ClusterClient {
  public:
   // Newer maps come from the servers. `want_map` is called as well, whenever one is sought, for the
@@ -40,10 +42,18 @@ class ClusterClient {
     std::unique_ptr<Caller> caller;
     std::uint64_t incarnation = 0;
     BootTime opened;
+    std::size_t failures = 0;  // Connections in a row that were never answered.
+    bool relayed = false;
+    bool probing = false;  // ReturnToDirect() is running.
+    std::size_t calls = 0;
+    bool progressed = false;
     std::vector<std::uint32_t> latencies_us;
   };
 
-  Link& Connect(const Server& server);
+  Link& LinkTo(const Server& server);
+  std::unique_ptr<Caller> Dial(const Server& server, const Server* relay);
+  const Server* ChooseRelay(const Server& server, std::size_t failures) const;
+  Task<> ReturnToDirect(ServerId server);
   void SeekMap();
   Task<> AskForMap(ServerId server);
   void CheckProgress();
@@ -52,12 +62,12 @@ class ClusterClient {
   Network& network_;
   ClusterMap map_;
   std::function<void()> want_map_;
-  std::unordered_map<ServerId, Link> links_;
+  std::map<ServerId, Link> links_;  // Never erased from: calls in flight refer to their link.
   std::uint64_t last_session_ = 0;
   std::size_t next_to_ask_ = 0;
-  std::size_t asking_ = 0;
-  BootTime last_sought_;
-  std::uint64_t calls_in_flight_ = 0;
+  std::set<ServerId> asking_;
+  BootTime next_seek_;
+  BootTime next_want_;
   WaitQueue map_changed_;
   Timer progress_;
   TaskScope tasks_;

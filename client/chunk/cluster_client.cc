@@ -1,0 +1,175 @@
+#include "client/chunk/cluster_client.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "base/codec.h"
+
+namespace ark {
+namespace {
+
+// Longer than the manager needs to replace a hung server, which is the quicker way out.
+constexpr Duration kPatience = 2500ms;
+constexpr Duration kRedialPause = 20ms;
+constexpr Duration kRetryPauseMax = 50ms;
+// A hung server says nothing, so a client that waits this long asks the others for news.
+constexpr Duration kProgressPeriod = 100ms;
+constexpr Duration kSeekPause = 5ms;
+constexpr Duration kWantPause = 200ms;
+constexpr Duration kDirectRetryPeriod = 5s;
+constexpr std::size_t kLatenciesMax = 256;
+
+}  // namespace
+
+ClusterClient::ClusterClient(Loop& loop, Network& network, ClusterMap map,
+                             std::function<void()> want_map)
+    : loop_(loop),
+      network_(network),
+      map_(std::move(map)),
+      want_map_(std::move(want_map)),
+      map_changed_(loop),
+      progress_(loop, [this] { CheckProgress(); }) {}
+
+ClusterClient::~ClusterClient() = default;
+
+void ClusterClient::OfferMap(ClusterMap map) {
+  if (map.cluster != map_.cluster || map.version <= map_.version) return;
+  map_ = std::move(map);
+  for (auto& [id, link] : links_) {
+    const Server* server = map_.FindServer(id);
+    if (server == nullptr || !server->up || server->incarnation != link.incarnation) {
+      link.caller->Close(Error(ErrorCode::kUnavailable, "the server is down or has restarted"));
+    }
+  }
+  map_changed_.WakeAll();
+}
+
+std::unique_ptr<Caller> ClusterClient::Dial(const Server& server, const Server* relay) {
+  const Hello hello{.cluster = map_.cluster, .server = server.id, .session = ++last_session_};
+  return std::make_unique<Caller>(loop_, network_, (relay != nullptr ? relay : &server)->address,
+                                  hello, kPatience, relay != nullptr ? kFlagRelay : 0);
+}
+
+// Every other attempt is direct.
+const Server* ClusterClient::ChooseRelay(const Server& server, std::size_t failures) const {
+  if (failures % 2 == 0 || !server.up) return nullptr;
+  for (std::size_t step = 0; step < map_.servers.size(); ++step) {
+    const Server& other = map_.servers[(failures / 2 + step) % map_.servers.size()];
+    if (other.up && other.id != server.id) return &other;
+  }
+  return nullptr;
+}
+
+ClusterClient::Link& ClusterClient::LinkTo(const Server& server) {
+  Link& link = links_[server.id];
+  if (link.caller != nullptr && !link.caller->broken()) return link;
+  if (link.caller == nullptr || link.incarnation != server.incarnation) {
+    link.failures = 0;
+  } else if (loop_.Now() - link.opened < kRedialPause) {
+    return link;
+  } else {
+    link.failures = link.caller->greeted() ? 0 : link.failures + 1;
+  }
+  const Server* relay = ChooseRelay(server, link.failures);
+  link.caller = Dial(server, relay);
+  link.incarnation = server.incarnation;
+  link.opened = loop_.Now();
+  link.relayed = relay != nullptr;
+  if (link.relayed && !std::exchange(link.probing, true)) tasks_.Spawn(ReturnToDirect(server.id));
+  return link;
+}
+
+Task<> ClusterClient::ReturnToDirect(ServerId server_id) {
+  Link& link = links_[server_id];
+  while (link.relayed && !link.caller->broken()) {
+    co_await loop_.Sleep(kDirectRetryPeriod);
+    const Server* server = map_.FindServer(server_id);
+    if (server == nullptr) break;
+    const std::unique_ptr<Caller> probe = Dial(*server, nullptr);
+    const Result<Frame> pong = co_await probe->Call({.op = Op::kPing});
+    if (pong && link.relayed) {
+      link.caller->Close(Error(ErrorCode::kUnavailable, "the direct path works again"));
+    }
+  }
+  link.probing = false;
+}
+
+Task<Result<Frame>> ClusterClient::Call(ServerId server_id, FrameHeader header, Bytes meta,
+                                        const Buffer& data) {
+  const Server* server = map_.FindServer(server_id);
+  if (server == nullptr) co_return Error(ErrorCode::kUnavailable, "no server holds this shard yet");
+  Link& link = LinkTo(*server);
+  if (!link.latencies_us.empty()) {
+    header.latency_us = link.latencies_us.back();
+    link.latencies_us.pop_back();
+  }
+  if (!progress_.running()) progress_.Start(kProgressPeriod);
+
+  struct Counted {
+    explicit Counted(Link& counted) : link(counted) {
+      if (link.calls++ == 0) link.progressed = true;
+    }
+    Counted(const Counted&) = delete;
+    Counted& operator=(const Counted&) = delete;
+    ~Counted() { --link.calls; }
+    Link& link;
+  } const counted(link);
+  Result<Frame> reply = co_await link.caller->Call(header, meta, data);
+  link.progressed = true;
+  if (reply.Is(ErrorCode::kStale)) tasks_.Spawn(AskForMap(server_id));
+  co_return reply;
+}
+
+Task<> ClusterClient::AwaitRetry(std::uint64_t version, int attempt) {
+  if (map_.version > version) co_return;
+  SeekMap();
+  co_await map_changed_.WaitFor(
+      std::min<Duration>(1ms * (1 << std::min(attempt, 8)), kRetryPauseMax));
+}
+
+void ClusterClient::NoteLatency(ServerId server, Duration latency) {
+  const auto found = links_.find(server);
+  if (found == links_.end() || found->second.latencies_us.size() >= kLatenciesMax) return;
+  found->second.latencies_us.push_back(static_cast<std::uint32_t>(
+      std::clamp<std::int64_t>(latency / 1us, 1, std::numeric_limits<std::uint32_t>::max())));
+}
+
+void ClusterClient::SeekMap() {
+  const BootTime now = loop_.Now();
+  if (now < next_seek_) return;
+  next_seek_ = now + kSeekPause;
+  // Servers that the map calls down are asked too: the map may be what is wrong.
+  for (std::size_t tried = 0; tried < map_.servers.size(); ++tried) {
+    const ServerId id = map_.servers[next_to_ask_++ % map_.servers.size()].id;
+    if (asking_.contains(id)) continue;
+    tasks_.Spawn(AskForMap(id));
+    break;
+  }
+  if (want_map_ && now >= next_want_) {
+    next_want_ = now + kWantPause;
+    want_map_();
+  }
+}
+
+Task<> ClusterClient::AskForMap(ServerId server) {
+  if (!asking_.insert(server).second) co_return;
+  const Result<Frame> reply = co_await Call(server, {.op = Op::kGetMap, .sequence = map_.version});
+  asking_.erase(server);
+  if (!reply || reply->meta.empty()) co_return;
+  if (Result<ClusterMap> map = DecodeMap(AsText(reply->meta.bytes()))) OfferMap(std::move(*map));
+}
+
+void ClusterClient::CheckProgress() {
+  bool busy = false;
+  bool stuck = false;
+  for (auto& [id, link] : links_) {
+    // A question about the map is no reason to ask another.
+    const bool waiting = link.calls > asking_.count(id);
+    busy = busy || waiting;
+    stuck = (!std::exchange(link.progressed, false) && waiting) || stuck;
+  }
+  if (busy) progress_.Start(kProgressPeriod);
+  if (stuck) SeekMap();
+}
+
+}  // namespace ark

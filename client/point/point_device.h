@@ -1,0 +1,28 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "base/loop.h"
+#include "base/network.h"
+#include "client/block_device.h"
+#include "proto/history/point.h"
+
+namespace ark {
+
+struct PointOptions {
+  // How long a read waits while no home of its lane can be reached, before it fails.
+  Duration stall_limit = 30s;
+  // Optional. Called while no home can be reached, to learn where the stores are now: it resolves
+  // the same point again.
+  std::function<Task<Result<PointDescriptor>>()> relocate{};
+};
+
+// A point in the stores, as a device whose changes fail with kReadOnly. It reads from all homes,
+// turns to another when one is away or its copy is damaged, reconnects, and checks every block.
+// Opening fails at once if no home of some lane can open the point.
+Task<Result<std::unique_ptr<BlockDevice>>> OpenPoint(Loop& loop, Network& network,
+                                                     PointDescriptor point,
+                                                     PointOptions options = {});
+
+}  // namespace ark

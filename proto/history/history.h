@@ -1,0 +1,94 @@
+#pragma once
+
+// Combines the answers of all stores into one history for each name.
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/text/names.h"
+#include "proto/history/store_api.h"
+
+namespace ark {
+
+// Both ends are included in a range, and neither in a gap.
+struct TimeRange {
+  WallTime from{};
+  WallTime to{};
+  friend bool operator==(const TimeRange&, const TimeRange&) = default;
+};
+
+struct TimelineGap {
+  WallTime from{};
+  WallTime to{};
+  std::string reason{};
+};
+
+struct TimelinePoint {
+  WallTime at{};
+  std::string tier{};      // "snapshot", "base", or the policy's name for the tier.
+  std::string snapshot{};  // Its name.
+};
+
+struct TimelineHold {
+  std::string tag{};
+  std::optional<WallTime> since{};
+};
+
+struct TimelineActivity {
+  TimeRange time{};
+  std::uint64_t written_bytes = 0;
+  std::uint64_t stored_bytes = 0;  // After compression.
+};
+
+// Of every volume that held a name. The lists ascend in time.
+struct Timeline {
+  std::string name{};
+  std::vector<TimeRange> ranges{};
+  std::vector<TimelineGap> gaps{};
+  std::vector<TimelinePoint> points{};
+  std::vector<TimelineHold> holds{};
+  std::vector<TimelineActivity> activity{};
+  std::uint64_t stored_bytes = 0;  // Of one copy.
+  // These describe the newest of the volumes.
+  VolumeFacts facts{};
+  std::uint64_t size = 0;
+  WallTime newest{};  // The time of the newest point.
+  bool in_gap = false;
+  // Stores that did not answer, or that cannot take more of this history.
+  std::vector<std::string> warnings{};
+};
+
+// Every call blocks, asks all stores at once, and does without those that do not answer.
+//
+// `live` is the manager's record of the volume that has the name now, read just before the call.
+// Without it (the manager is away, or the volume was removed) the answers are as true, but a
+// detached volume's range may end a little earlier.
+class HistoryClient {
+ public:
+  using Live = std::optional<VolumeFacts>;
+
+  explicit HistoryClient(std::vector<std::shared_ptr<StoreApi>> stores)
+      : stores_(std::move(stores)) {}
+  // By their gRPC addresses.
+  static HistoryClient Connect(const std::vector<std::string>& addresses);
+
+  // One for each name that has a history, without activity.
+  Result<std::vector<Timeline>> List() const;
+  // kNotFound if no store knows the name; kUnavailable if none answers.
+  Result<Timeline> GetTimeline(const std::string& name, const Live& live) const;
+  // Never rounds: a time outside the history, in a gap or shown twice by the clock is kOutOfRange,
+  // with its neighbours named. kLive counts as kLatest.
+  Result<PointDescriptor> Resolve(const PointName& point, const Live& live) const;
+  // Returns once some home of each lane, or with `everywhere` each one that answers, holds a point
+  // with every change up to `stamp`. kTimedOut otherwise.
+  Status WaitForStamp(const VolumeFacts& live, Stamp stamp, Duration limit,
+                      bool everywhere = false) const;
+
+ private:
+  std::vector<std::shared_ptr<StoreApi>> stores_;
+};
+
+}  // namespace ark

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "proto/history/store_api.h"
+
+namespace ark {
+
+// The store whose gRPC service is at `address`. Nothing is contacted until it is needed, and every
+// call has a deadline.
+std::shared_ptr<StoreApi> ConnectStore(const std::string& address);
+
+}  // namespace ark

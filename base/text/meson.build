@@ -10,3 +10,12 @@ text_dep = declare_dependency(
     dependencies: text_needs,
   ),
 )
+
+json_dep = declare_dependency(
+  dependencies: base_dep,
+  link_with: static_library(
+    'json',
+    'json.cc',
+    dependencies: [base_dep, dependency('nlohmann_json')],
+  ),
+)

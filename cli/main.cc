@@ -1,0 +1,54 @@
+#include <cstdio>
+#include <cstdlib>
+#include <filesystem>
+
+#include "base/log.h"
+#include "cli/command_line.h"
+#include "cli/terminal.h"
+#include "client/volume.h"
+
+namespace ark {
+namespace {
+
+constexpr int kFailed = 1;
+constexpr int kWrongUsage = 2;
+
+int Fail(const Error& error, int status) {
+  Note("ark: " + error.message());
+  return status;
+}
+
+std::string AbsoluteArkDir() {
+  std::error_code ignored;
+  std::string dir = std::filesystem::absolute(DefaultArkDir(), ignored);
+  while (dir.size() > 1 && dir.ends_with('/')) dir.pop_back();
+  return dir;
+}
+
+int Run(std::vector<std::string> words) {
+  if (secure_getenv("ARK_LOG") != nullptr) {
+    SetLogSink([](LogLevel /*level*/, std::string_view message) { Note(message); });
+  }
+  const CommandList commands = CommandFamily::All();
+  auto line = ParseCommandLine(commands, std::move(words));
+  if (!line) return Fail(line.error(), kWrongUsage);
+  if (line->command == nullptr) {
+    (void)std::fputs(line->help.c_str(), stdout);
+  } else {
+    Invocation call(std::move(line->values), AbsoluteArkDir());
+    if (const Status outcome = line->command->run(call); !outcome) {
+      const int status = Fail(outcome.error(), call.wrong_usage() ? kWrongUsage : kFailed);
+      DieIfInterrupted();
+      return status;
+    }
+  }
+  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
+    return Fail(Error(ErrorCode::kIo, "cannot write the answer to standard output"), kFailed);
+  }
+  return 0;
+}
+
+}  // namespace
+}  // namespace ark
+
+int main(int argc, char** argv) { return ark::Run({argv + 1, argv + argc}); }

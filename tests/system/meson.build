@@ -1,0 +1,23 @@
+# pytest finds the test files, so a new one needs no entry here. Debian's Python comes first because
+# it is the one that has Debian's pytest.
+python = find_program('/usr/bin/python3', 'python3')
+foreach suite, marks : {'system': 'not long', 'long': 'long'}
+  test(
+    suite == 'long' ? 'system-long' : 'system',
+    python,
+    args: ['-m', 'pytest', '-p', 'no:cacheprovider', '-v', '--durations=10', '-m', marks, '.'],
+    workdir: meson.current_source_dir(),
+    env: {
+      'ARK_BUILD_DIR': meson.project_build_root(),
+      'PYTHONDONTWRITEBYTECODE': '1',
+      'PYTHONUNBUFFERED': '1',
+      # Meson sets this for unit tests. It would make every daemon and QEMU fill all that it frees.
+      'MALLOC_PERTURB_': '0',
+    },
+    suite: suite,
+    is_parallel: false,
+    priority: -1,
+    timeout: 3600,
+    verbose: true,
+  )
+endforeach

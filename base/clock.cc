@@ -20,8 +20,9 @@ class KernelClock final : public Clock {
 }  // namespace
 
 const Clock& SystemClock() {
-  static const KernelClock clock;
-  return clock;
+  // Never destroyed: QEMU closes its disks from exit handlers.
+  static const Clock* const kClock = new KernelClock;
+  return *kClock;
 }
 
 }  // namespace ark

@@ -66,6 +66,7 @@ class [[nodiscard]] Task {
     if (handle_) handle_.destroy();
   }
 
+  bool empty() const { return !handle_; }
   // False for an empty task, too.
   bool running() const { return handle_ && !handle_.done(); }
   // Requires a finished task. Call once.

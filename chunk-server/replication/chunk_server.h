@@ -20,7 +20,8 @@ class ChunkServer {
     std::uint64_t incarnation = 0;  // As given by the manager at this start.
   };
 
-  // `on_news` is called when Report() has something that should not wait for the next heartbeat.
+  // `on_news` is called, often in bursts, when Report() has something that should not wait for the
+  // next heartbeat. It must not call back into the server.
   ChunkServer(Loop& loop, Network& network, Engine& engine, Identity identity,
               std::function<void()> on_news);
   ChunkServer(const ChunkServer&) = delete;

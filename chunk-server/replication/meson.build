@@ -1,0 +1,20 @@
+replication_dep = declare_dependency(
+  dependencies: wire_dep,
+  link_with: static_library(
+    'replication',
+    'chunk_server.cc',
+    'client_service.cc',
+    'connection.cc',
+    'copying.cc',
+    'latency_guard.cc',
+    'local_copy.cc',
+    'peers.cc',
+    'primary.cc',
+    'reclaimer.cc',
+    'replica.cc',
+    'settling.cc',
+    'term.cc',
+    'upkeep.cc',
+    dependencies: wire_dep,
+  ),
+)

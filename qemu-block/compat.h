@@ -1,0 +1,34 @@
+// SPDX-License-Identifier: GPL-2.0-or-later
+
+// QEMU's headers, and everything that the driver uses that differs between QEMU's releases.
+#pragma once
+
+// clang-format off
+#include "qemu/osdep.h"
+// clang-format on
+
+#include "block/block_int.h"
+#include "qapi/error.h"
+#include "qapi/qmp/qdict.h"
+#include "qemu/cutils.h"
+#include "qemu/error-report.h"
+#include "qemu/module.h"
+#include "qemu/option.h"
+
+#if QEMU_VERSION_MAJOR != 7 || QEMU_VERSION_MINOR != 2
+#error "The driver supports QEMU 7.2. Configure with -Dqemu=disabled to build Ark without it."
+#endif
+
+// Fields of BlockDriver.
+#define COMPAT_OPEN bdrv_file_open
+#define COMPAT_GETLENGTH bdrv_getlength
+#define COMPAT_GET_INFO bdrv_get_info
+#define COMPAT_GET_ALLOCATED bdrv_get_allocated_file_size
+#define COMPAT_PLUG bdrv_io_plug
+#define COMPAT_UNPLUG bdrv_io_unplug
+
+// The handler keeps running in a drained section, which waits for the replies that it receives.
+static inline void compat_watch_fd(AioContext* context, int fd, IOHandler* on_readable,
+                                   void* opaque) {
+  aio_set_fd_handler(context, fd, false, on_readable, NULL, NULL, NULL, opaque);
+}

@@ -28,7 +28,24 @@ struct Mutation {
   BlockState fill = BlockState::kZero;
 };
 
-// The shards on one disk.
+// What an engine has done since Open() was called. Tests use it to see that rare paths were taken.
+struct EngineCounts {
+  std::uint64_t batches = 0;
+  std::uint64_t log_blocks = 0;
+  std::uint64_t checkpoints = 0;
+  std::uint64_t forced_checkpoints = 0;  // Finished in one go, because the log was running out.
+  std::uint64_t log_waits = 0;           // Rounds in which a batch waited for room in the log.
+  std::uint64_t barriers = 0;            // Changes that waited for replaced blocks to come free.
+  std::uint64_t buffered_reads = 0;      // Blocks that were read before they were durable.
+  std::uint64_t refusals = 0;            // kNoSpace.
+  // During recovery:
+  std::uint64_t replayed_log_blocks = 0;
+  std::uint64_t verified_log_blocks = 0;  // Not proven durable, and kept as their data was whole.
+  std::uint64_t torn_log_blocks = 0;      // Dropped.
+  std::uint64_t mended_log_blocks = 0;    // Damaged, and taken from the mirror.
+};
+
+// The shards on one disk; docs/formats/device.md says how they are kept.
 //
 // Order: a change is visible to every later call as soon as Apply() or Remove() is called, and is
 // durable when its task succeeds. After a crash the engine holds a prefix of the changes, in the
@@ -36,11 +53,12 @@ struct Mutation {
 //
 // A failed write or sync fails that change and all later ones with kIo.
 //
-// Used only on its loop's thread.
+// Used only on its loop's thread. Its tasks may be cancelled, which undoes nothing.
 class Engine {
  public:
-  // Destroys whatever the disk held.
-  static Task<Status> Format(Loop& loop, Disk& disk);
+  // Destroys whatever the disk held. Random `entropy` keeps guests from forging log blocks that a
+  // later format would find.
+  static Task<Status> Format(Loop& loop, Disk& disk, std::uint64_t entropy = 0);
   // Recovers. Whatever it then shows is durable.
   static Task<Result<std::unique_ptr<Engine>>> Open(Loop& loop, Disk& disk);
   virtual ~Engine() = default;
@@ -50,6 +68,9 @@ class Engine {
   virtual Task<Status> Remove(ShardKey key) = 0;
   // Finishes when every change made so far is durable.
   virtual Task<Status> Drain() = 0;
+  // The same, and the disk also holds the proof, so that no later rot can pass for a torn write.
+  // This happens unasked within a moment of every change.
+  virtual Task<Status> Quiesce() = 0;
 
   // The blocks as of the call, with their stored checksums, which the caller verifies. At most 256.
   // A shard that does not exist is all kAbsent.
@@ -72,6 +93,7 @@ class Engine {
   // refuse. It does not include blocks that were replaced and are about to be free.
   virtual std::uint64_t capacity_bytes() const = 0;
   virtual std::uint64_t used_bytes() const = 0;
+  virtual const EngineCounts& counts() const = 0;
 };
 
 }  // namespace ark

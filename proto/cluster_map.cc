@@ -50,8 +50,8 @@ std::vector<ServerId> GetServers(Decoder& in, const ClusterMap& map) {
 Pool GetPool(Decoder& in, const ClusterMap& map) {
   Pool pool{in.Get<PoolId>(), in.Get<std::uint8_t>(), in.Get<std::uint32_t>()};
   for (auto left = in.Get<std::uint32_t>(); left > 0 && in.ok(); --left) {
-    pool.groups.push_back(
-        {in.Get<GroupEpoch>(), GetServers(in, map), GetServers(in, map), GetServers(in, map)});
+    pool.groups.push_back({in.Get<GroupEpoch>(), GetServers(in, map), GetServers(in, map),
+                           GetServers(in, map), GetServers(in, map)});
   }
   in.Require(pool.replicas >= 1 && std::has_single_bit(pool.groups.size()) &&
              std::has_single_bit(pool.shard_bytes) && pool.shard_bytes >= 256 * kKiB &&
@@ -106,6 +106,7 @@ std::string EncodeMap(const ClusterMap& map) {
       PutServers(out, group.in_sync);
       PutServers(out, group.joining);
       PutServers(out, group.target);
+      PutServers(out, group.standby);
     }
   }
   out.Put(Crc32c(out.bytes()));

@@ -36,6 +36,9 @@ struct Group {
   std::vector<ServerId> joining{};
   // Where the group should end up, preferred primary first.
   std::vector<ServerId> target{};
+  // Those who left `in_sync` as it fell below the write quorum. Such a group serves nobody, so they
+  // still have every acknowledged write, and return straight to `in_sync`. Empty otherwise.
+  std::vector<ServerId> standby{};
 
   // In sync or joining.
   bool HasMember(ServerId server) const;
@@ -51,7 +54,7 @@ struct Pool {
 
   std::uint32_t GroupOf(ShardKey key) const;
   HashRange HashesOf(std::uint32_t group) const;
-  // The in-sync members needed to take a write.
+  // The in-sync members needed to serve clients.
   std::size_t write_quorum() const { return replicas >= 3 ? 2 : 1; }
   friend bool operator==(const Pool&, const Pool&) = default;
 };

@@ -52,6 +52,7 @@ struct ChunkServer::Parts {
     for (const Pool& pool : context.state->map->pools) {
       for (std::uint32_t index = 0; index < pool.groups.size(); ++index) {
         const Group& group = pool.groups[index];
+        if (std::ranges::count(group.standby, context.self.server) > 0) return false;
         if (std::ranges::count(group.in_sync, context.self.server) > 0 &&
             !primary.HasServed({pool.id, index}) &&
             !replica.IsSettled({pool.id, index}, group.epoch)) {

@@ -33,6 +33,13 @@ Status CheckShape(const Frame& frame, std::uint64_t shard_bytes) {
   return {};
 }
 
+// Below its quorum a group serves no reads either. What it would show could be undone when a
+// standby member returns, and nobody could tell it that it had been replaced.
+Status CheckServing(const std::shared_ptr<Term>& term) {
+  if (term != nullptr && term->quorate) return {};
+  return Error(ErrorCode::kUnavailable, "a placement group is waiting for its replicas");
+}
+
 Error DamagedOnTheWay() { return {ErrorCode::kCorrupt, "the data was damaged on its way"}; }
 
 }  // namespace
@@ -93,13 +100,7 @@ Status ClientService::Route(Request& request) {
   const GroupKey group{pool->id, pool->GroupOf(request.key)};
   ARK_TRY(context_.CheckEpoch(group, header.group_epoch));
   request.term = primary_.ServingTerm(group);
-  if (request.term == nullptr) {
-    return Error(ErrorCode::kUnavailable, "the placement group is waiting for its replicas");
-  }
-  if (!request.term->writable && header.op != Op::kRead && header.op != Op::kDescribe) {
-    return Error(ErrorCode::kUnavailable, "too few replicas are in sync to take a write");
-  }
-  return {};
+  return CheckServing(request.term);
 }
 
 Task<Result<Blocks>> ClientService::ReadIntact(Request& request, BlockRange range) {
@@ -239,8 +240,8 @@ Task<Result<Frame>> ClientService::Survey(const Frame& request) {
   const auto all_serving = [&]() -> Status {
     ARK_TRY(CheckVolume(header));
     terms = primary_.TermsIn(PoolOf(header.volume));
-    if (std::ranges::count(terms, nullptr) == 0) return {};
-    return Error(ErrorCode::kUnavailable, "a placement group is waiting for its replicas");
+    for (const auto& term : terms) ARK_TRY(CheckServing(term));
+    return {};
   };
   ARK_CO_TRY(co_await context_.AwaitReady(all_serving));
 

@@ -18,7 +18,7 @@ class LatencyGuard {
   enum class Urgency : std::uint8_t {
     kRoutine,
     kLastCopy,      // Goes before routine work, and has a larger guaranteed share.
-    kBlocksGuests,  // Writes wait for it, so it is not paced.
+    kBlocksGuests,  // Guests wait for it, so it is not paced.
   };
 
   // One piece of background work, from Start() until destruction.

@@ -22,7 +22,7 @@ Term::Term(Context& shared, GroupKey group_key, const std::vector<ServerId>& cau
   const Group& group = pool.groups[key.index];
   hashes = pool.HashesOf(key.index);
   shard_blocks_ = static_cast<std::uint32_t>(pool.shard_bytes / kBlockBytes);
-  writable = group.in_sync.size() >= pool.write_quorum();
+  quorate = group.in_sync.size() >= pool.write_quorum();
   for (const ServerId id : group.in_sync) {
     if (id != context.self.server) members.push_back({&context.peers.at(id), true});
   }

@@ -61,7 +61,7 @@ class Term {
   const GroupEpoch epoch;
   const std::uint64_t attempt;
   HashRange hashes;
-  bool writable = false;        // Enough members are in sync.
+  bool quorate = false;         // Enough members are in sync to serve clients.
   std::vector<Member> members;  // The others. Never resized.
   RangeLock locks;              // By volume and byte offset.
 

@@ -16,7 +16,7 @@ using Urgency = LatencyGuard::Urgency;
 constexpr std::size_t kCopiesMax = 4;
 
 Urgency UrgencyOf(const Term& term) {
-  if (!term.writable) return Urgency::kBlocksGuests;
+  if (!term.quorate) return Urgency::kBlocksGuests;
   const bool alone = std::ranges::none_of(term.members, &Term::Member::required);
   const Pool* pool = term.context.state->map->FindPool(term.key.pool);
   return alone && pool != nullptr && pool->replicas > 1 ? Urgency::kLastCopy : Urgency::kRoutine;

@@ -83,8 +83,9 @@ class TcpStream final : public Stream {
   void SendCopy(Bytes bytes) override {
     if (bytes.empty() || receiver_ == nullptr) return;
     if (scratch_.size() - scratch_used_ < bytes.size()) {
+      EndScratchRun();
       scratch_ = Buffer::Allocate(std::max(kScratchBytes, bytes.size()));
-      scratch_used_ = scratch_run_ = 0;
+      scratch_used_ = 0;
     }
     std::ranges::copy(bytes, scratch_.data() + scratch_used_);
     scratch_used_ += bytes.size();

@@ -1,5 +1,11 @@
 test(
   'core',
-  executable('core-test', 'loop_test.cc', dependencies: [test_dep, block_dep]),
+  executable(
+    'core-test',
+    'latency_guard_test.cc',
+    'loop_test.cc',
+    'wire_test.cc',
+    dependencies: [test_dep, replication_dep],
+  ),
   suite: 'unit',
 )

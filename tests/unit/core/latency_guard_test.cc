@@ -1,0 +1,96 @@
+#include "chunk-server/replication/latency_guard.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+
+#include "tests/sim/fake_clock.h"
+
+namespace ark {
+namespace {
+
+using Urgency = LatencyGuard::Urgency;
+
+// One guest at depth 1, on a device where a request waits for any repair step that is under way.
+class LatencyGuardTest : public testing::Test {
+ protected:
+  static constexpr Duration kRequestTime = 400us;
+  static constexpr Duration kStepTime = 10ms;
+
+  Task<> Guest() {
+    for (;;) {
+      const BootTime started = loop_.Now();
+      co_await loop_.Sleep(std::max(device_free_ - started, Duration::zero()) + kRequestTime);
+      latencies_.push_back(loop_.Now() - started);
+      guard_.Record(latencies_.back());
+    }
+  }
+  Task<> Repair(Urgency urgency, int& steps) {
+    for (;; ++steps) {
+      LatencyGuard::Step step(guard_, urgency);
+      co_await step.Start();
+      device_free_ = std::max(device_free_, loop_.Now()) + kStepTime;
+      co_await loop_.Sleep(device_free_ - loop_.Now());
+    }
+  }
+  void RunFor(Duration time) { clock_.BlockOn(loop_, loop_.Sleep(time)); }
+  Duration P99() {
+    std::ranges::sort(latencies_);
+    return latencies_.at(latencies_.size() * 99 / 100);
+  }
+
+  FakeClock clock_;
+  Loop loop_{clock_};
+  LatencyGuard guard_{loop_};
+  BootTime device_free_;
+  std::vector<Duration> latencies_;
+  int steps_ = 0;
+  TaskScope tasks_;
+};
+
+TEST_F(LatencyGuardTest, RepairRunsFlatOutWithoutGuests) {
+  tasks_.Spawn(Repair(Urgency::kRoutine, steps_));
+  RunFor(10s);
+  EXPECT_GE(steps_, 999);
+}
+
+TEST_F(LatencyGuardTest, ABusyGuestKeepsItsP99AndRepairStillMoves) {
+  tasks_.Spawn(Guest());
+  RunFor(2s);
+  latencies_.clear();
+  tasks_.Spawn(Repair(Urgency::kRoutine, steps_));
+  RunFor(20s);
+  EXPECT_LE(P99(), kRequestTime * 3 / 2);
+  EXPECT_GE(steps_, 200);
+}
+
+TEST_F(LatencyGuardTest, TheLastCopyGoesFirstAndMovesUnderAnImpossibleLimit) {
+  guard_.Configure(1us, false);
+  tasks_.Spawn(Guest());
+  RunFor(2s);
+  int urgent_steps = 0;
+  tasks_.Spawn(Repair(Urgency::kLastCopy, urgent_steps));
+  tasks_.Spawn(Repair(Urgency::kRoutine, steps_));
+  RunFor(10s);
+  EXPECT_GE(urgent_steps, 150);
+  EXPECT_EQ(steps_, 0);
+}
+
+TEST_F(LatencyGuardTest, APauseHoldsRoutineWorkOnly) {
+  guard_.Configure({}, true);
+  tasks_.Spawn(Repair(Urgency::kRoutine, steps_));
+  int urgent_steps = 0;
+  {
+    const Task<> urgent = Repair(Urgency::kLastCopy, urgent_steps);
+    RunFor(1s);
+  }
+  RunFor(1s);
+  EXPECT_EQ(steps_, 0);
+  EXPECT_GT(urgent_steps, 0);
+  guard_.Configure({}, false);
+  RunFor(100ms);
+  EXPECT_GT(steps_, 0);
+}
+
+}  // namespace
+}  // namespace ark

@@ -1,0 +1,19 @@
+device_dep = declare_dependency(
+  dependencies: [engine_dep, text_dep, uring_dep],
+  link_with: static_library(
+    'device',
+    'device.cc',
+    'label.cc',
+    'padding_disk.cc',
+    dependencies: [engine_dep, text_dep, uring_dep],
+  ),
+)
+
+ark_chunk = executable(
+  'ark-chunk',
+  'daemon.cc',
+  'main.cc',
+  'server_thread.cc',
+  dependencies: [control_dep, daemon_dep, device_dep, replication_dep, dependency('CLI11')],
+  install: true,
+)

@@ -1,0 +1,181 @@
+#include "chunk-server/daemon/server_thread.h"
+
+#include <fmt/core.h>
+#include <pthread.h>
+
+#include <random>
+
+#include "base/log.h"
+#include "base/mailbox.h"
+#include "base/tcp.h"
+#include "base/text/quantities.h"
+#include "base/uring/uring_disk.h"
+#include "chunk-server/daemon/padding_disk.h"
+#include "proto/control/manager_link.h"
+
+namespace ark {
+namespace {
+
+// News comes in bursts.
+constexpr Duration kNewsDelay = 2ms;
+
+Status PinTo(unsigned cpu) {
+  cpu_set_t set;
+  CPU_ZERO(&set);
+  CPU_SET(cpu, &set);
+  const int failure = pthread_setaffinity_np(pthread_self(), sizeof set, &set);
+  if (failure != 0) return Error::FromErrno(failure, fmt::format("pinning to CPU {}", cpu));
+  return {};
+}
+
+// Counted from the share's start.
+std::vector<ByteRange> UnwrittenIn(const DeviceFile& file, ByteRange share) {
+  if (file.in_memory) return {};
+  std::vector<ByteRange> ranges = file.Unwritten(share);
+  for (ByteRange& range : ranges) range.offset -= share.offset;
+  return ranges;
+}
+
+}  // namespace
+
+// Everything but the mailbox and the link is touched only on the serving thread.
+class ServerThread::Parts {
+ public:
+  Parts(UringReactor& reactor, const DeviceFile& file, ByteRange share)
+      : reactor_(reactor),
+        mailbox_(reactor),
+        network_(reactor),
+        device_(reactor, file, share),
+        disk_(reactor, device_, UnwrittenIn(file, share)),
+        heartbeat_(reactor, [this] { Beat(); }) {}
+
+  Task<Result<Offer>> Recover(const Options& options) {
+    const BootTime start = reactor_.Now();
+    if (options.format) {
+      std::random_device random;
+      const std::uint64_t entropy = std::uniform_int_distribution<std::uint64_t>()(random);
+      ARK_CO_TRY(co_await Engine::Format(reactor_, disk_, entropy));
+    }
+    ARK_CO_ASSIGN(engine_, co_await Engine::Open(reactor_, disk_));
+    ARK_CO_TRY(Listen(options.addresses));
+    const EngineCounts& counts = engine_->counts();
+    Log(LogLevel::kInfo, "{}: {} of {} used; replayed {} log blocks in {}, dropped {}, mended {}",
+        listener_->address(), FormatSize(engine_->used_bytes()),
+        FormatSize(engine_->capacity_bytes()), counts.replayed_log_blocks,
+        FormatRoughDuration(reactor_.Now() - start), counts.torn_log_blocks,
+        counts.mended_log_blocks);
+    co_return Offer{listener_->address(), engine_->capacity_bytes()};
+  }
+
+  // The link's threads start here, so that they do not inherit the serving thread's pinning.
+  void Serve(ManagerClient& manager, ChunkServer::Identity identity,
+             std::function<void(const Error&)> on_refused) {
+    const auto on_state = [this](const std::shared_ptr<const ClusterState>& state) {
+      mailbox_.Post([this, state] {
+        if (server_) server_->SetState(state);
+      });
+    };
+    link_ =
+        std::make_unique<ServerLink>(manager, identity.cluster, on_state, std::move(on_refused));
+    mailbox_.Post([this, identity] {
+      server_ = std::make_unique<ChunkServer>(reactor_, network_, *engine_, identity, [this] {
+        if (!std::exchange(has_news_, true)) heartbeat_.Start(kNewsDelay);
+      });
+      Beat();
+    });
+  }
+
+  void Stop(std::promise<void>& stopped) {
+    mailbox_.Post([this, &stopped] { stopping_ = Quiesce(stopped); });
+  }
+  void Leave() {
+    mailbox_.Post([this] { leaving_ = true; });
+  }
+  bool leaving() const { return leaving_; }
+
+ private:
+  Status Listen(const std::vector<std::string>& addresses) {
+    Status outcome;
+    for (const std::string& address : addresses) {
+      auto listener = network_.Listen(address, [this](std::unique_ptr<Stream> stream) {
+        if (server_) server_->Accept(std::move(stream));
+      });
+      if (listener) {
+        listener_ = std::move(*listener);
+        return {};
+      }
+      outcome = listener.error();
+    }
+    return outcome;
+  }
+
+  void Beat() {
+    has_news_ = false;
+    heartbeat_.Start(kServerHeartbeatInterval);
+    link_->Send(server_->Report());
+  }
+
+  Task<> Quiesce(std::promise<void>& stopped) {
+    listener_.reset();
+    server_.reset();
+    heartbeat_.Stop();
+    const Status quiet = co_await engine_->Quiesce();
+    if (!quiet) Log(LogLevel::kWarning, "while stopping: {}", quiet.error().message());
+    stopped.set_value();
+  }
+
+  UringReactor& reactor_;
+  Mailbox mailbox_;
+  TcpNetwork network_;
+  UringDisk device_;
+  PaddingDisk disk_;
+  std::unique_ptr<Engine> engine_;
+  Timer heartbeat_;
+  bool has_news_ = false;
+  bool leaving_ = false;
+  std::unique_ptr<ServerLink> link_;
+  std::unique_ptr<ChunkServer> server_;
+  std::unique_ptr<Listener> listener_;
+  Task<> stopping_;
+};
+
+ServerThread::ServerThread(const DeviceFile& file, Options options)
+    : thread_([this, &file, options = std::move(options)] { Run(file, options); }) {}
+
+void ServerThread::Run(const DeviceFile& file, const Options& options) {
+  pthread_setname_np(pthread_self(), "ark-serve");
+  const Status pinned = options.cpu ? PinTo(*options.cpu) : Status();
+  const auto reactor = UringReactor::Create(options.spin);
+  if (!pinned || !reactor) {
+    recovered_.set_value(pinned ? reactor.error() : pinned.error());
+    return;
+  }
+  Parts parts(**reactor, file, options.share);
+  Result<Offer> offer = (*reactor)->BlockOn(parts.Recover(options));
+  const bool recovered = offer.has_value();
+  if (recovered) parts_ = &parts;
+  recovered_.set_value(std::move(offer));
+  if (recovered) (*reactor)->RunUntil([&parts] { return parts.leaving(); });
+}
+
+Result<ServerThread::Offer> ServerThread::WaitUntilRecovered() {
+  return recovered_.get_future().get();
+}
+
+void ServerThread::Serve(ManagerClient& manager, ChunkServer::Identity identity,
+                         std::function<void(const Error&)> on_refused) {
+  parts_->Serve(manager, identity, std::move(on_refused));
+}
+
+std::future<void> ServerThread::Stop() {
+  std::future<void> stopped = stopped_.get_future();
+  parts_->Stop(stopped_);
+  return stopped;
+}
+
+ServerThread::~ServerThread() {
+  if (parts_ != nullptr) parts_->Leave();
+  thread_.join();
+}
+
+}  // namespace ark

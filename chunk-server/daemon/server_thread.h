@@ -1,0 +1,57 @@
+#pragma once
+
+#include <future>
+#include <memory>
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "base/uring/device_file.h"
+#include "chunk-server/replication/chunk_server.h"
+
+namespace ark {
+
+class ManagerClient;
+
+// Serves one share of a device, with a reactor, an engine, a port and a link to the manager of its
+// own. Its methods are called on one other thread, in the order in which they are listed.
+class ServerThread {
+ public:
+  struct Options {
+    ByteRange share{};
+    bool format = false;
+    std::vector<std::string> addresses{};  // It listens on the first that is free.
+    std::optional<unsigned> cpu{};
+    Duration spin{};
+  };
+  struct Offer {
+    std::string address;
+    std::uint64_t capacity_bytes = 0;
+  };
+
+  // Begins to recover the share. The file must outlive this.
+  ServerThread(const DeviceFile& file, Options options);
+  ServerThread(const ServerThread&) = delete;
+  ServerThread& operator=(const ServerThread&) = delete;
+
+  Result<Offer> WaitUntilRecovered();
+  // `on_refused` is called, on any thread, if the manager disowns the server.
+  void Serve(ManagerClient& manager, ChunkServer::Identity identity,
+             std::function<void(const Error&)> on_refused);
+  // Stops serving. The result is ready once the device holds the proof of every change.
+  std::future<void> Stop();
+  // Waits for the device.
+  ~ServerThread();
+
+ private:
+  class Parts;
+  void Run(const DeviceFile& file, const Options& options);
+
+  std::promise<Result<Offer>> recovered_;
+  std::promise<void> stopped_;
+  Parts* parts_ = nullptr;  // On the thread's stack, from a successful recovery to destruction.
+  std::thread thread_;
+};
+
+}  // namespace ark

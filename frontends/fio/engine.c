@@ -52,14 +52,14 @@ static int fail(struct thread_data* td, int result, const char* message) {
 }
 
 static int open_volume(struct thread_data* td, Job* job, uint64_t flags) {
-  static const char kNumber[] = "$jobnum";
+  static const char variable[] = "$jobnum";
   const char* name = ((Options*)td->eo)->volume;
   if (name == NULL) return fail(td, -EINVAL, "name the volume with --volume=NAME");
   char numbered[PATH_MAX];
-  const char* number = strstr(name, kNumber);
+  const char* number = strstr(name, variable);
   if (number != NULL) {
     (void)snprintf(numbered, sizeof numbered, "%.*s%u%s", (int)(number - name), name,
-                   td->subjob_number, number + strlen(kNumber));
+                   td->subjob_number, number + strlen(variable));
     name = numbered;
   }
   int result = ark_client_create(NULL, &job->client);

@@ -1,17 +1,42 @@
+cli_frame_needs = [control_dep, history_dep, json_dep, restore_dep, text_dep]
 cli_frame_dep = declare_dependency(
-  dependencies: [json_dep, text_dep],
-  link_with: static_library(
-    'cli-frame',
-    'command.cc',
-    'command_line.cc',
-    'terminal.cc',
-    dependencies: [json_dep, text_dep, dependency('CLI11')],
-  ),
+  dependencies: cli_frame_needs,
+  link_with: [
+    static_library(
+      'cli-frame',
+      'command.cc',
+      'command_line.cc',
+      'terminal.cc',
+      dependencies: [json_dep, text_dep, dependency('CLI11')],
+    ),
+    static_library(
+      'cli-parts',
+      'local/daemon.cc',
+      'local/installation.cc',
+      'local/layout.cc',
+      'local/supervisor.cc',
+      'timeline_view.cc',
+      cpp_args: '-DARK_LIBDIR="@0@"'.format(get_option('libdir')),
+      dependencies: cli_frame_needs,
+    ),
+  ],
 )
 
 # Command families register themselves, so they are linked as objects and not from a library.
-cli_sources = files('main.cc')
+cli_sources = files(
+  'images.cc',
+  'local/exec.cc',
+  'local/up.cc',
+  'main.cc',
+  'session.cc',
+  'status.cc',
+  'volumes.cc',
+)
 cli_needs = [cli_frame_dep]
 subdir('history')
 subdir('operations')
 subdir('snapshots')
+
+if is_variable('client_dep')
+  ark_cli = executable('ark', cli_sources, dependencies: [cli_needs, client_dep], install: true)
+endif

@@ -47,8 +47,9 @@ std::size_t TerminalColumns(int fd) {
 ProgressBar::ProgressBar(std::string label)
     : label_(std::move(label)), visible_(isatty(STDERR_FILENO) != 0) {}
 
-ProgressBar::~ProgressBar() {
-  if (drawn_) Draw("");
+void ProgressBar::Erase() {
+  if (drawn_) (void)std::fputs("\r\x1b[K", stderr);
+  drawn_ = false;
 }
 
 void ProgressBar::Update(std::uint64_t done_bytes, std::uint64_t total_bytes) {

@@ -25,12 +25,13 @@ class ProgressBar {
   explicit ProgressBar(std::string label);
   ProgressBar(const ProgressBar&) = delete;
   ProgressBar& operator=(const ProgressBar&) = delete;
-  ~ProgressBar();
+  ~ProgressBar() { Erase(); }
 
   // Cheap enough to call for every piece of work.
   void Update(std::uint64_t done_bytes, std::uint64_t total_bytes);
   // For work that has no measure, or has stopped: shows `text` in place of the bar.
   void Say(const std::string& text);
+  void Erase();
 
  private:
   void Draw(std::string line);

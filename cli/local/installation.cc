@@ -1,0 +1,64 @@
+#include "cli/local/installation.h"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstdlib>
+#include <filesystem>
+#include <sstream>
+
+namespace ark {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Relative to the folder of `ark`.
+constexpr std::array<std::pair<std::string_view, std::string_view>, 6> kBuildFolders{{
+    {"ark-manager", "../manager"},
+    {"ark-chunk", "../chunk-server/daemon"},
+    {"ark-store", "../ark-store"},
+    {"ark-agent", "../agent"},
+    {"ark-qemu.so", "../qemu-block"},
+    {"ark-fio.so", "../frontends/fio"},
+}};
+
+Result<std::string> FindOwn(const std::string& file, std::string_view installed_folder) {
+  std::error_code failure;
+  const fs::path here = fs::read_symlink("/proc/self/exe", failure).parent_path();
+  const fs::path installed = (here / installed_folder / file).lexically_normal();
+  if (fs::is_regular_file(installed, failure)) return installed.string();
+  for (const auto& [name, folder] : kBuildFolders) {
+    const fs::path built = (here / folder / file).lexically_normal();
+    if (name == file && fs::is_regular_file(built, failure)) return built.string();
+  }
+  return Error(
+      ErrorCode::kNotFound,
+      fmt::format("{} is missing; install Ark again with tools/install", installed.string()));
+}
+
+Result<std::string> FindEtcd() {
+  const char* variable = secure_getenv("PATH");
+  std::istringstream folders(
+      fmt::format("{}:/usr/local/bin:/usr/bin", variable != nullptr ? variable : ""));
+  for (std::string folder; std::getline(folders, folder, ':');) {
+    std::error_code failure;
+    const fs::path path = fs::absolute(fs::path(folder) / "etcd", failure);
+    if (!folder.empty() && fs::is_regular_file(path, failure) && access(path.c_str(), X_OK) == 0) {
+      return path.string();
+    }
+  }
+  return Error(ErrorCode::kNotFound, "etcd is not in PATH; install the package etcd-server");
+}
+
+}  // namespace
+
+Result<std::string> FindDaemonProgram(const std::string& program) {
+  return program == "etcd" ? FindEtcd() : FindOwn(program, ".");
+}
+
+Result<std::string> FindPreload(const std::string& library) {
+  return FindOwn(library, "../" ARK_LIBDIR "/ark");
+}
+
+}  // namespace ark

@@ -1,0 +1,17 @@
+#pragma once
+
+// Finds Ark's other files relative to the running `ark`, installed or in a build folder, so that
+// neither PATH nor the checkout matters and versions are never mixed.
+
+#include <string>
+
+#include "base/result.h"
+
+namespace ark {
+
+// One of Ark's daemons, or etcd, which comes from PATH.
+Result<std::string> FindDaemonProgram(const std::string& program);
+// "ark-qemu.so" or "ark-fio.so".
+Result<std::string> FindPreload(const std::string& library);
+
+}  // namespace ark

@@ -1,0 +1,158 @@
+#include "cli/local/supervisor.h"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <map>
+#include <thread>
+
+#include "cli/local/installation.h"
+#include "cli/terminal.h"
+#include "proto/control/manager_client.h"
+
+namespace ark {
+namespace {
+
+constexpr Duration kPollInterval = 20ms;
+constexpr Duration kStatusLimit = 1s;
+// Allows for replaying logs on a busy machine.
+constexpr Duration kStartLimit = 120s;
+// Writing whole devices takes as long as it takes.
+constexpr Duration kPrefillLimit = std::chrono::hours(24);
+// How long a cluster that serves is given to become healthy, too. A repair may take much longer.
+constexpr Duration kSettleLimit = 5s;
+// How long a cluster is given to serve without a daemon that is frozen or cannot start.
+constexpr Duration kHandicapLimit = 3s;
+
+std::string ConfigPath(const std::string& ark_dir) { return ark_dir + "/cluster.json"; }
+
+bool HasJoined(const Daemon& daemon, const v1::ClusterStatus& status) {
+  if (daemon.role == "etcd" || daemon.role == "manager") return true;
+  return std::ranges::any_of(status.members(), [&](const v1::MemberStatus& member) {
+    return member.role() == daemon.role && member.name() == daemon.name && member.state() != "down";
+  });
+}
+
+class Starter {
+ public:
+  Starter(const std::string& ark_dir, const std::vector<Daemon>& daemons)
+      : ark_dir_(ark_dir), daemons_(daemons), manager_(ark_dir) {}
+
+  Result<std::vector<std::string>> Run() {
+    const bool prefill = std::ranges::any_of(daemons_, [](const Daemon& daemon) {
+      return std::ranges::count(daemon.arguments, "--prefill") > 0 &&
+             access(daemon.path.c_str(), F_OK) != 0;
+    });
+    const BootTime began = SystemClock().Now();
+    ProgressBar bar("Starting");
+    while (true) {
+      for (const Daemon& daemon : daemons_) ARK_TRY(Tend(daemon));
+      const Status serving = CheckServing();
+      const Duration spent = SystemClock().Now() - began;
+      const bool hopeless = (failure_ || frozen_) && spent > kHandicapLimit;
+      if (serving || hopeless || spent > (prefill ? kPrefillLimit : kStartLimit)) {
+        if (failure_) return *failure_;
+        if (serving || serving_since_) return started_;
+        return Error(
+            ErrorCode::kUnavailable,
+            fmt::format("the cluster in {} does not serve: {}; see 'ark status' and {}/logs",
+                        ark_dir_, frozen_.value_or(serving.error().message()), ark_dir_));
+      }
+      if (Interrupted())
+        return Error(ErrorCode::kUnavailable,
+                     "interrupted; 'ark up' carries on, and 'ark down' stops what runs");
+      bar.Say(serving.error().message());
+      std::this_thread::sleep_for(kPollInterval);
+    }
+  }
+
+ private:
+  // Called again and again, since a daemon that was killed a moment ago may still have looked
+  // alive.
+  Status Tend(const Daemon& daemon) {
+    if (const auto launch = launches_.find(daemon.name); launch != launches_.end()) {
+      const auto obituary = launch->second.Obituary();
+      if (obituary && !failure_) {
+        failure_ = Error(ErrorCode::kIo, fmt::format("{} failed to start on {}: {}", daemon.name,
+                                                     daemon.path, *obituary));
+      }
+      return {};
+    }
+    const DaemonState state = daemon.Look().state;
+    if (state == DaemonState::kFrozen) {
+      frozen_ = fmt::format("{} is frozen, and waits for SIGCONT or 'ark down'", daemon.name);
+    }
+    if (state != DaemonState::kDead) return {};
+    // The port that it names may be another cluster's by now.
+    if (daemon.role == "manager") unlink(ConfigPath(ark_dir_).c_str());
+    ARK_ASSIGN(const std::string executable, FindDaemonProgram(daemon.program));
+    ARK_ASSIGN(Launch launch, Launch::Start(daemon, executable));
+    launches_.emplace(daemon.name, std::move(launch));
+    started_.push_back(daemon.name);
+    return {};
+  }
+
+  // The error says what is being waited for.
+  Status CheckServing() {
+    const auto waiting = [](std::string reason) {
+      return Error(ErrorCode::kUnavailable, std::move(reason));
+    };
+    const auto serving_since = std::exchange(serving_since_, std::nullopt);
+    const auto status = manager_.Call(manager_rpc::kGetStatus, {}, kStatusLimit);
+    if (!status) return waiting("the manager does not answer");
+    for (const Daemon& daemon : daemons_) {
+      const DaemonState state = daemon.Look().state;
+      if (state == DaemonState::kFrozen) continue;
+      if (state != DaemonState::kRunning || !HasJoined(daemon, *status)) {
+        return waiting(daemon.name + " has not joined");
+      }
+    }
+    if (status->health() == v1::HEALTH_OK) return {};
+    if (status->health() == v1::HEALTH_DEGRADED) {
+      serving_since_ = serving_since.value_or(SystemClock().Now());
+      if (started_.empty() || SystemClock().Now() - *serving_since_ > kSettleLimit) return {};
+    }
+    return waiting(status->problems().empty() ? "it is not healthy"
+                                              : status->problems(0).summary());
+  }
+
+  const std::string& ark_dir_;
+  const std::vector<Daemon>& daemons_;
+  ManagerClient manager_;
+  std::map<std::string, Launch> launches_;
+  std::vector<std::string> started_;
+  std::optional<Error> failure_;
+  std::optional<std::string> frozen_;
+  std::optional<BootTime> serving_since_;
+};
+
+}  // namespace
+
+Result<std::vector<std::string>> BringUp(const std::string& ark_dir,
+                                         const std::vector<Daemon>& daemons) {
+  return Starter(ark_dir, daemons).Run();
+}
+
+Result<std::vector<std::string>> BringDown(const std::string& ark_dir,
+                                           const std::vector<Daemon>& daemons) {
+  std::vector<std::string> stopped;
+  Status outcome;
+  // The manager goes before the chunk servers, or it would take their ends for failures.
+  for (const std::string_view roles : {"agent", "manager", "chunk store etcd"}) {
+    std::vector<Daemon> alive;
+    for (const Daemon& daemon : daemons) {
+      if (roles.find(daemon.role) == std::string_view::npos ||
+          daemon.Look().state == DaemonState::kDead)
+        continue;
+      alive.push_back(daemon);
+      stopped.push_back(daemon.name);
+    }
+    if (Status done = StopDaemons(alive); !done) outcome = std::move(done);
+  }
+  ARK_TRY(outcome);
+  unlink(ConfigPath(ark_dir).c_str());
+  return stopped;
+}
+
+}  // namespace ark

@@ -1,0 +1,226 @@
+// ark up, ark down
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <filesystem>
+
+#include "base/fd.h"
+#include "base/text/quantities.h"
+#include "cli/command.h"
+#include "cli/local/installation.h"
+#include "cli/local/layout.h"
+#include "cli/local/supervisor.h"
+#include "cli/terminal.h"
+
+namespace ark {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::uint64_t kStoresByDefault = 2;
+constexpr std::uint64_t kDeviceBytesMin = 16 * kMiB;
+
+bool Exists(const std::string& path) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(path, ignored));
+}
+
+Status MakePrivateFolder(const std::string& path) {
+  std::error_code failure;
+  const bool created = fs::create_directories(path, failure);
+  if (failure) return Error::FromErrno(failure.value(), "cannot create the folder " + path);
+  // A folder with other things in it keeps its mode; all that Ark puts there is private anyway.
+  if (created || fs::is_empty(path, failure)) chmod(path.c_str(), S_IRWXU);
+  return {};
+}
+
+// Keeps other runs of `up` and `down` waiting.
+Result<Fd> LockFolder(const std::string& ark_dir) {
+  Fd folder(open(ark_dir.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (!folder.valid() || flock(folder.get(), LOCK_EX) != 0) {
+    return Error::FromErrno(errno, "cannot lock " + ark_dir);
+  }
+  return folder;
+}
+
+Error NotLocal(const std::string& ark_dir) {
+  return {ErrorCode::kExists,
+          fmt::format("{} configures a cluster that 'ark up' did not make; set ARK_DIR to another "
+                      "folder for a one-machine cluster",
+                      ark_dir)};
+}
+
+Status ApplyDeviceOptions(Invocation& call, Layout& layout) {
+  if (call.Has("--chunk-servers")) {
+    ARK_ASSIGN(layout.chunk_servers, call.Number("--chunk-servers", 1, kLocalDaemonsOfRoleMax));
+  }
+  if (call.Has("--chunk-threads")) {
+    ARK_ASSIGN(layout.chunk_threads, call.Number("--chunk-threads", 1, kLocalDaemonsOfRoleMax));
+  }
+  if (call.Has("--device-size")) {
+    ARK_ASSIGN(layout.device_bytes, call.Size("--device-size"));
+  }
+  if (layout.device_bytes < kDeviceBytesMin * layout.chunk_threads) {
+    return call.WrongUsage(fmt::format("a --device-size of {} is too small; give at least {}",
+                                       FormatSize(layout.device_bytes),
+                                       FormatSize(kDeviceBytesMin * layout.chunk_threads)));
+  }
+  layout.prefill |= call.Has("--prefill");
+  return {};
+}
+
+Status ApplyStoreOptions(Invocation& call, bool first, Layout& layout) {
+  if (call.Has("--store-size")) {
+    ARK_ASSIGN(layout.store_bytes, call.Size("--store-size"));
+  }
+  std::vector<std::string> folders;
+  for (const std::string& folder : call.All("--store-path")) {
+    if (folder.empty()) return call.WrongUsage("--store-path is empty; name a folder");
+    std::error_code ignored;
+    folders.push_back((fs::absolute(folder, ignored) / "").lexically_normal().parent_path());
+  }
+  std::uint64_t count = first ? kStoresByDefault : layout.store_paths.size();
+  if (folders.size() > 1) count = folders.size();
+  if (call.Has("--stores")) {
+    ARK_ASSIGN(count, call.Number("--stores", 0, kLocalDaemonsOfRoleMax));
+  }
+  if (folders.size() > 1 && folders.size() != count) {
+    return call.WrongUsage("give --store-path once, or once for each store");
+  }
+  layout.store_paths.resize(count);
+  for (std::size_t i = 0; i < count; ++i) {
+    const std::string name = fmt::format("store-{}", i + 1);
+    if (!folders.empty()) {
+      layout.store_paths[i] = folders.size() > 1 ? folders[i] : folders[0] + "/" + name;
+    } else if (layout.store_paths[i].empty()) {
+      layout.store_paths[i] = name;
+    }
+  }
+  return {};
+}
+
+// Options that are not given keep the values that they had.
+Result<Layout> ChooseLayout(Invocation& call, const std::optional<Layout>& old) {
+  Layout layout = old.value_or(Layout{});
+  ARK_TRY(ApplyDeviceOptions(call, layout));
+  ARK_TRY(ApplyStoreOptions(call, !old, layout));
+  if (!old) layout.first_chunk_servers = layout.chunk_servers;
+  return layout;
+}
+
+// New options may add daemons, but must not leave one, or its data, behind.
+Status CheckNothingIsDropped(const std::string& ark_dir, const Layout& old, const Layout& next) {
+  const std::vector<Daemon> kept = DaemonsOf(ark_dir, next);
+  for (const Daemon& daemon : DaemonsOf(ark_dir, old)) {
+    if (std::ranges::count(kept, daemon.path, &Daemon::path) > 0) continue;
+    if (Exists(daemon.path) || daemon.Look().state != DaemonState::kDead) {
+      return Error(ErrorCode::kExists,
+                   fmt::format("these options would abandon {} and its data in {}; run 'ark up' "
+                               "without them, or set ARK_DIR to another folder for a new cluster",
+                               daemon.name, daemon.path));
+    }
+  }
+  if (old.chunk_threads != next.chunk_threads) {
+    return Error(ErrorCode::kExists,
+                 fmt::format("the devices in {} were formatted for --chunk-threads {}; keep that, "
+                             "or set ARK_DIR to another folder",
+                             ark_dir, old.chunk_threads));
+  }
+  if (old.device_bytes != next.device_bytes) Note("--device-size applies only to new devices.");
+  if (old.store_bytes != next.store_bytes) Note("--store-size applies when a store next starts.");
+  return {};
+}
+
+// A first start that fails is undone, so that the next may have other options and no space stays
+// taken. Only what this run created is removed.
+Result<std::vector<std::string>> StartNewCluster(const std::string& ark_dir,
+                                                 const std::vector<Daemon>& daemons) {
+  std::vector<std::string> created{LayoutPath(ark_dir)};
+  for (const Daemon& daemon : daemons) {
+    if (!Exists(daemon.path)) created.push_back(daemon.path);
+  }
+  auto started = BringUp(ark_dir, daemons);
+  if (!started && BringDown(ark_dir, daemons)) {
+    std::error_code ignored;
+    for (const std::string& path : created) fs::remove_all(path, ignored);
+  }
+  return started;
+}
+
+Status Up(Invocation& call) {
+  const std::string& ark_dir = call.ark_dir();
+  umask(S_IRWXG | S_IRWXO);
+  // Wrong usage leaves nothing behind.
+  ARK_TRY(ChooseLayout(call, std::nullopt));
+  ARK_TRY(MakePrivateFolder(ark_dir));
+  ARK_ASSIGN(const Fd lock, LockFolder(ark_dir));
+  ARK_ASSIGN(const std::optional<Layout> old, LoadLayout(ark_dir));
+  const bool ran_before = Exists(ark_dir + "/etcd");
+  if (!old && !ran_before && Exists(ark_dir + "/cluster.json")) return NotLocal(ark_dir);
+  ARK_ASSIGN(const Layout layout, ChooseLayout(call, old));
+  if (old) {
+    ARK_TRY(CheckNothingIsDropped(ark_dir, *old, layout));
+  }
+  const std::vector<Daemon> daemons = DaemonsOf(ark_dir, layout);
+  for (const Daemon& daemon : daemons) ARK_TRY(FindDaemonProgram(daemon.program));
+  for (const char* folder : {"/run", "/logs", "/manager"})
+    ARK_TRY(MakePrivateFolder(ark_dir + folder));
+
+  CatchInterrupts();
+  if (old != layout) {
+    ARK_TRY(SaveLayout(ark_dir, layout));
+  }
+  ARK_ASSIGN(const std::vector<std::string> started,
+             old || ran_before ? BringUp(ark_dir, daemons) : StartNewCluster(ark_dir, daemons));
+  for (const Daemon& daemon : daemons) {
+    if (daemon.Look().state == DaemonState::kFrozen)
+      Note(daemon.name + " is frozen; it was left so.");
+  }
+  call.Report(Json::Object({{"dir", ark_dir}, {"started", started}}),
+              started.empty() ? fmt::format("The cluster in {} is already up.", ark_dir)
+                              : fmt::format("Started {}.\nThe cluster in {} is up.",
+                                            fmt::join(started, ", "), ark_dir));
+  return {};
+}
+
+Status Down(Invocation& call) {
+  const std::string& ark_dir = call.ark_dir();
+  std::vector<std::string> stopped;
+  if (Exists(ark_dir)) {
+    ARK_ASSIGN(const Fd lock, LockFolder(ark_dir));
+    ARK_ASSIGN(const std::optional<Layout> layout, LoadLayout(ark_dir));
+    if (layout) {
+      ARK_ASSIGN(stopped, BringDown(ark_dir, DaemonsOf(ark_dir, *layout)));
+    } else if (Exists(ark_dir + "/cluster.json")) {
+      return NotLocal(ark_dir);
+    }
+  }
+  call.Report(Json::Object({{"dir", ark_dir}, {"stopped", stopped}}),
+              stopped.empty() ? fmt::format("No cluster is running in {}.", ark_dir)
+                              : fmt::format("Stopped the cluster. Its data stays in {}.", ark_dir));
+  return {};
+}
+
+const CommandFamily kFamily(Section::kLocalCluster, [] {
+  return std::vector<Command>{
+      {"up",
+       "Start a cluster, or those of its daemons that are dead",
+       Up,
+       {Option("--chunk-servers", "N", "Each has one device").Default("3"),
+        Option("--stores", "N", "They keep the history").Default("2"),
+        Option("--device-size", "SIZE", "Of each chunk server's preallocated file").Default("8G"),
+        Option("--store-size", "SIZE", "The most that each store may fill"),
+        RepeatedOption("--store-path", "DIR",
+                       "Where the stores' folders go; or, repeated, each store's own"),
+        Option("--chunk-threads", "N", "Of each chunk server").Default("1"),
+        Flag("--prefill", "Write new devices in full, which makes their first writes faster")}},
+      {"down", "Stop the cluster and keep its data", Down}};
+});
+
+}  // namespace
+}  // namespace ark

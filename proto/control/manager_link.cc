@@ -209,6 +209,7 @@ v1::ServerHeartbeat ToMessage(const ServerReport& report) {
   out.set_settled(report.settled);
   out.set_freeing(report.freeing);
   out.set_failure(report.failure);
+  out.set_stalled(report.stalled);
   for (const ServerId server : report.unreachable) out.add_unreachable(server.value);
   out.set_mended_blocks(report.mended_blocks);
   out.set_lost_blocks(report.lost_blocks);
@@ -239,6 +240,7 @@ ServerReport FromMessage(const v1::ServerHeartbeat& heartbeat) {
       .settled = heartbeat.settled(),
       .freeing = heartbeat.freeing(),
       .failure = heartbeat.failure(),
+      .stalled = heartbeat.stalled(),
       .unreachable = {heartbeat.unreachable().begin(), heartbeat.unreachable().end()},
       .mended_blocks = heartbeat.mended_blocks(),
       .lost_blocks = heartbeat.lost_blocks(),

@@ -1,0 +1,11 @@
+test(
+  'cli',
+  executable(
+    'cli-test',
+    'command_line_test.cc',
+    'copy_test.cc',
+    'text_test.cc',
+    dependencies: [test_dep, cli_frame_dep],
+  ),
+  suite: 'unit',
+)

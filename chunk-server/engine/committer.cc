@@ -7,6 +7,9 @@ namespace {
 
 // For this long after its acknowledgement, rot in the last batch could pass for a torn write.
 constexpr Duration kMirrorDelay = 50ms;
+// The superblock notes how far the log reaches, so that losing a long stretch of both copies cannot
+// pass for its end.
+constexpr Duration kAnchorDelay = 1s;
 // Well inside IOV_MAX.
 constexpr std::size_t kWritePartsMax = 256;
 
@@ -25,12 +28,18 @@ Committer::Committer(Loop& loop, Disk& disk, const Geometry& geometry, const Sup
       superblock_(superblock),
       checkpoint_start_(superblock.start),
       log_start_(superblock.start),
+      anchored_end_(superblock.durable_end),
       work_(loop),
-      mirrored_(loop),
+      round_done_(loop),
       wake_(loop, [this] { work_.WakeAll(); }),
       mirror_timer_(loop,
                     [this] {
                       mirror_due_ = true;
+                      wake_.Schedule();
+                    }),
+      anchor_timer_(loop,
+                    [this] {
+                      anchor_due_ = true;
                       wake_.Schedule();
                     }),
       runner_(Run()) {}
@@ -72,13 +81,14 @@ Task<Status> Committer::WaitUntilDurable() {
   co_return durable_end_ > start ? Status() : health_;
 }
 
-Task<Status> Committer::WaitUntilMirrored() {
+Task<Status> Committer::WaitUntilAnchored() {
   ARK_CO_TRY(co_await WaitUntilDurable());
   const Position end = durable_end_;
-  while (health_ && mirrored_end() < end) {
-    mirror_due_ = true;
+  while (health_ && (mirrored_end() < end || anchored_end_ < end)) {
+    mirror_due_ = mirrored_end() < end;
+    anchor_due_ = superblock_.durable_end < end;
     wake_.Schedule();
-    co_await mirrored_.Wait();
+    co_await round_done_.Wait();
   }
   co_return health_;
 }
@@ -102,7 +112,9 @@ Task<> Committer::Run() {
 }
 
 Committer::Round Committer::Plan() {
-  if (!superblock_due_ && checkpoint_start_ > log_start_) {
+  if (!superblock_due_ && (anchor_due_ || checkpoint_start_ > log_start_)) {
+    anchor_due_ = false;
+    anchor_timer_.Stop();
     ++superblock_.serial;
     superblock_.start = checkpoint_start_;
     superblock_.durable_end = durable_end_;
@@ -176,14 +188,15 @@ void Committer::Finish(const Round& round) {
     unmirrored_.clear();
     mirror_due_ = false;
     mirror_timer_.Stop();
-    mirrored_.WakeAll();
   }
   if (round.superblock == Copy::kFirst) {
     superblock_due_ = Copy::kMirror;
   } else if (round.superblock == Copy::kMirror) {
     superblock_due_.reset();
     log_start_ = superblock_.start;
+    anchored_end_ = superblock_.durable_end;
   }
+  round_done_.WakeAll();
   if (round.batch != nullptr) Retire(*round.batch);
 }
 
@@ -193,6 +206,7 @@ void Committer::Retire(Batch& batch) {
   proven_end_ = batch.start;
   durable_end_ = batch.end();
   checkpoint_start_ = batch.checkpoint_start;
+  if (!anchor_timer_.running()) anchor_timer_.Start(kAnchorDelay);
   if (unmirrored_.empty()) mirror_timer_.Start(kMirrorDelay);
   for (Buffer& block : batch.log) unmirrored_.push_back(std::move(block));
   for (const Batch::Run& run : batch.runs) {
@@ -208,7 +222,7 @@ void Committer::Fail(const Error& error) {
   // Nothing is retried: after a failed sync nobody knows what the disk holds.
   health_ = Error(ErrorCode::kIo, "the device failed: " + error.message());
   for (Batch& batch : batches_) batch.durable.WakeAll();
-  mirrored_.WakeAll();
+  round_done_.WakeAll();
 }
 
 }  // namespace ark::engine

@@ -54,9 +54,10 @@ class Committer {
   // A block that is not yet durable, or nothing.
   Bytes Buffered(Location location) const;
 
-  // Both cover the batches that exist at the call.
+  // Both cover the batches that exist at the call. The second also waits for their mirror, and
+  // for both superblocks to vouch for them.
   Task<Status> WaitUntilDurable();
-  Task<Status> WaitUntilMirrored();
+  Task<Status> WaitUntilAnchored();
 
   const Status& health() const { return health_; }
   Position proven_end() const { return proven_end_; }
@@ -98,12 +99,15 @@ class Committer {
   std::optional<Copy> superblock_due_;  // The copy of superblock_ to write next.
   Position checkpoint_start_;           // The newest durable one.
   Position log_start_;                  // In both superblocks: the log before it may be reused.
+  Position anchored_end_;               // In both superblocks, as their durable_end.
+  bool anchor_due_ = false;
 
   Status health_;
   WaitQueue work_;
-  WaitQueue mirrored_;
+  WaitQueue round_done_;
   Deferred wake_;
   Timer mirror_timer_;
+  Timer anchor_timer_;
   Task<> runner_;
 };
 

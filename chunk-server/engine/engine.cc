@@ -67,7 +67,7 @@ class LogEngine final : public Engine {
   Task<Status> Apply(Mutation mutation) override;
   Task<Status> Remove(ShardKey key) override;
   Task<Status> Drain() override { return committer_->WaitUntilDurable(); }
-  Task<Status> Quiesce() override { return committer_->WaitUntilMirrored(); }
+  Task<Status> Quiesce() override { return committer_->WaitUntilAnchored(); }
   Task<Result<Blocks>> Read(ShardKey key, std::uint32_t first_block,
                             std::uint32_t block_count) override;
   Buffer Describe(ShardKey key, std::uint32_t first_block,

@@ -60,6 +60,7 @@ struct Profile {
   std::size_t depth;
   std::uint64_t write_percent;
   std::uint64_t steps;
+  std::uint64_t disk_bytes = 8 * kMiB;
 };
 constexpr std::array kProfiles = {
     Profile{4, 256, 4, 4, 80, 150},     // Overwrites.
@@ -72,8 +73,9 @@ constexpr std::array kProfiles = {
 
 class Trial {
  public:
-  explicit Trial(std::uint64_t seed)
-      : random_(seed), profile_(kProfiles[seed % kProfiles.size()]), rig_(seed) {}
+  explicit Trial(std::uint64_t seed) : Trial(seed, kProfiles[seed % kProfiles.size()]) {}
+  Trial(std::uint64_t seed, const Profile& profile)
+      : random_(seed), profile_(profile), rig_(seed, profile.disk_bytes) {}
 
   FakeMedium& medium() { return rig_.medium; }
 
@@ -232,7 +234,7 @@ class Trial {
       ModelShard& shard = model[info.key] = {info.version, info.stamp, {}};
       for (std::uint32_t first = 0; first < profile_.shard_blocks; first += 256) {
         const std::uint32_t count = std::min(256U, profile_.shard_blocks - first);
-        const Result<Blocks> blocks = rig_.Run(rig_.engine->Read(info.key, first, count));
+        const Result<Blocks> blocks = rig_.Await(rig_.engine->Read(info.key, first, count));
         Require(blocks->CountDamaged() == 0, "recovery kept a torn block");
         shard.blocks.insert(shard.blocks.end(), blocks->info().begin(), blocks->info().end());
       }
@@ -256,9 +258,14 @@ class Trial {
   std::string complaint_;
 };
 
+// How many times the usual number of seeds to run.
+std::uint64_t Effort() {
+  const char* wanted = std::getenv("ARK_ENGINE_EFFORT");  // NOLINT(concurrency-mt-unsafe)
+  return wanted != nullptr ? std::stoull(wanted) : 1;
+}
+
 TEST(EngineModel, EveryCrashLeavesAPrefixWithAllAcknowledgedChanges) {
-  const char* wanted = std::getenv("ARK_ENGINE_SEEDS");  // NOLINT(concurrency-mt-unsafe)
-  const std::uint64_t seeds = wanted != nullptr ? std::stoull(wanted) : 90;
+  const std::uint64_t seeds = 90 * Effort();
   EngineCounts total;
   std::uint64_t torn = 0;
   std::uint64_t errors = 0;
@@ -276,6 +283,17 @@ TEST(EngineModel, EveryCrashLeavesAPrefixWithAllAcknowledgedChanges) {
   EXPECT_GT(total.refusals, 0U);
   EXPECT_GT(total.verified_log_blocks, 0U);
   EXPECT_GT(total.torn_log_blocks, 0U);
+}
+
+TEST(EngineModel, TheLogKeepsMovingWhenShardsFillItsBudget) {
+  constexpr Profile kCrowded{12000, 64, 1, 5000, 2, 12000, 128 * kMiB};
+  EngineCounts total;
+  for (std::uint64_t seed = 0; seed < 3 * Effort(); ++seed) {
+    Trial trial(seed, kCrowded);
+    ASSERT_TRUE(trial.Run(total)) << "seed " << seed << ": " << trial.complaint();
+  }
+  EXPECT_GT(total.refusals, 0U);
+  EXPECT_GT(total.forced_checkpoints, 0U);
 }
 
 TEST(EngineModel, TheModelNoticesADiskThatIgnoresSyncs) {

@@ -37,7 +37,7 @@ struct Rig {
   }
 
   template <typename T>
-  T Run(Task<T> task) {
+  T Await(Task<T> task) {
     return clock.BlockOn(loop, std::move(task));
   }
   void Idle() {
@@ -54,11 +54,11 @@ struct Rig {
   }
   Status Format() {
     Crash();
-    return Run(Engine::Format(loop, *disk));
+    return Await(Engine::Format(loop, *disk));
   }
   Status Open() {
     Crash();
-    ARK_ASSIGN(engine, Run(Engine::Open(loop, *disk)));
+    ARK_ASSIGN(engine, Await(Engine::Open(loop, *disk)));
     return {};
   }
 

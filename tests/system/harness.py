@@ -5,6 +5,7 @@ ARK_PROGRAM names an installed `ark`; otherwise the one in ARK_BUILD_DIR (defaul
 
 import contextlib
 import fcntl
+import ipaddress
 import json
 import os
 import re
@@ -42,9 +43,9 @@ def run(*command, check=True, timeout=PATIENCE, **options):
     options.setdefault("text", True)
     words = [str(word) for word in command]
     done = subprocess.run(words, capture_output=True, timeout=timeout, check=False, **options)
-    assert not check or done.returncode == 0, (
-        f"{words} exited with {done.returncode}:\n{done.stdout[-2000:]}\n{done.stderr[-4000:]}"
-    )
+    assert (
+        not check or done.returncode == 0
+    ), f"{words} exited with {done.returncode}:\n{done.stdout[-2000:]}\n{done.stderr[-4000:]}"
     return done
 
 
@@ -55,6 +56,24 @@ def process_state(pid):
         return None if state == "Z" and len(os.listdir(f"/proc/{pid}/task")) == 1 else state
     except (FileNotFoundError, ProcessLookupError):
         return None
+
+
+def listeners(pid):
+    """The (host, port) of each TCP socket that a process listens on."""
+    own = set()
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            own.add(os.readlink(descriptor))
+    found = []
+    for table in Path(f"/proc/{pid}/net").glob("tcp*"):
+        for fields in map(str.split, table.read_text().splitlines()[1:]):
+            if fields[3] == "0A" and f"socket:[{fields[9]}]" in own:
+                words, port = fields[1].split(":")
+                host = ipaddress.ip_address(
+                    b"".join(bytes.fromhex(word)[::-1] for word in re.findall(".{8}", words))
+                )
+                found.append((str(getattr(host, "ipv4_mapped", None) or host), int(port, 16)))
+    return found
 
 
 def assert_same_bytes(actual, expected, what="the disk"):
@@ -79,8 +98,18 @@ class QemuIo:
 
     def __init__(self, cluster, volume, *flags):
         self.process = cluster.spawn(
-            "exec", "qemu-io", "-f", "raw", "-d", "unmap", *flags, f"ark://{volume}",
-            stdin=subprocess.PIPE, stderr=subprocess.STDOUT, text=False, bufsize=0,
+            "exec",
+            "qemu-io",
+            "-f",
+            "raw",
+            "-d",
+            "unmap",
+            *flags,
+            f"ark://{volume}",
+            stdin=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=False,
+            bufsize=0,
         )
         self.answer()
 
@@ -96,7 +125,7 @@ class QemuIo:
             piece = self.process.stdout.read(65536)
             assert piece, f"qemu-io ended: {output!r}"
             output += piece
-        return output[:-len(self.PROMPT)].decode()
+        return output[: -len(self.PROMPT)].decode()
 
     def __call__(self, command, check=True):
         self.send(command)
@@ -131,7 +160,9 @@ class Cluster:
 
     def ark(self, *arguments, **options):
         """Runs ark, which must succeed unless check=False."""
-        return run(self.program, *arguments, **{"env": self.env, **self._process_options, **options})
+        return run(
+            self.program, *arguments, **{"env": self.env, **self._process_options, **options}
+        )
 
     def json(self, *arguments, **options):
         return json.loads(self.ark("--json", *arguments, **options).stdout)
@@ -145,8 +176,12 @@ class Cluster:
     def spawn(self, *arguments, **options):
         """Starts ark in the background. It is killed when the test ends."""
         defaults = {
-            "env": self.env, "text": True, "stdin": subprocess.DEVNULL,
-            "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **self._process_options,
+            "env": self.env,
+            "text": True,
+            "stdin": subprocess.DEVNULL,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.PIPE,
+            **self._process_options,
         }
         words = [str(word) for word in (self.program, *arguments)]
         self._children.append(subprocess.Popen(words, **{**defaults, **options}))
@@ -171,7 +206,9 @@ class Cluster:
         """Runs commands on VOLUME or VOLUME@WHEN. Any that fails makes qemu-io fail."""
         flags = ["-r"] if read_only or "@" in volume else ["-d", "unmap"]
         script = [word for command in commands for word in ("-c", command)]
-        return self.ark("exec", "qemu-io", "-f", "raw", *flags, *script, f"ark://{volume}", **options)
+        return self.ark(
+            "exec", "qemu-io", "-f", "raw", *flags, *script, f"ark://{volume}", **options
+        )
 
     def open(self, volume, *flags):
         return QemuIo(self, volume, *flags)

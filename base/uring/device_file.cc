@@ -58,6 +58,8 @@ Result<DeviceFile> DeviceFile::Open(const std::string& path) {
   file.needs_flush = !file.in_memory;
   const bool direct = !file.in_memory && fcntl(file.fd.get(), F_SETFL, O_DIRECT) == 0;
   if (direct && !file.regular) file.needs_flush = !ReportsNoVolatileCache(status.st_rdev);
+  // After a failed sync the page cache may show writes that the device never got.
+  if (!file.in_memory) posix_fadvise(file.fd.get(), 0, 0, POSIX_FADV_DONTNEED);
   // Otherwise a read may have to wait for the filesystem's journal. Only the owner may ask.
   fcntl(file.fd.get(), F_SETFL, (direct ? O_DIRECT : 0) | O_NOATIME);
   return file;

@@ -137,8 +137,8 @@ class ChunkDaemon {
           .share = label.Share(i), .format = label.formatted == 0, .spin = options_.spin};
       if (!options_.cpus.empty()) share.cpu = options_.cpus[i % options_.cpus.size()];
       // The old port lets clients find the server without a new map.
-      if (listen_.port == 0) share.addresses.push_back(listen_.WithPort(label.ports[i]));
-      share.addresses.push_back(listen_.WithPort(listen_.port == 0 ? 0 : listen_.port + i));
+      share.address = listen_.WithPort(listen_.port == 0 ? label.ports[i] : listen_.port + i);
+      if (listen_.port == 0) share.fallback_address = listen_.WithPort(0);
       threads_.push_back(std::make_unique<ServerThread>(device.file(), std::move(share)));
     }
     Status outcome;

@@ -20,7 +20,7 @@ struct Label {
   static constexpr std::uint32_t kVersion = 1;
   // Before the first share. Both copies lie here, so wiping the head takes the device's identity.
   static constexpr std::uint64_t kHeadBytes = kMiB;
-  static constexpr std::array<std::uint64_t, 2> kOffsets = {0, kHeadBytes / 2};
+  static constexpr std::array<std::uint64_t, 2> kOffsets = {0, kHeadBytes / 2 + kBlockBytes};
 
   Buffer Encode() const;
   // kNotFound if it is something else, kCorrupt, or kUnsupported.

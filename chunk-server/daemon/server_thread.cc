@@ -18,6 +18,10 @@ namespace {
 
 // News comes in bursts.
 constexpr Duration kNewsDelay = 2ms;
+// The kernel closes a killed predecessor's listener a moment after the process has gone.
+constexpr Duration kPortPatience = 2s;
+constexpr Duration kOldPortPatience = 200ms;
+constexpr Duration kPortRetryInterval = 10ms;
 
 Status PinTo(unsigned cpu) {
   cpu_set_t set;
@@ -57,7 +61,7 @@ class ServerThread::Parts {
       ARK_CO_TRY(co_await Engine::Format(reactor_, disk_, entropy));
     }
     ARK_CO_ASSIGN(engine_, co_await Engine::Open(reactor_, disk_));
-    ARK_CO_TRY(Listen(options.addresses));
+    ARK_CO_TRY(co_await Listen(options));
     const EngineCounts& counts = engine_->counts();
     Log(LogLevel::kInfo, "{}: {} of {} used; replayed {} log blocks in {}, dropped {}, mended {}",
         listener_->address(), FormatSize(engine_->used_bytes()),
@@ -94,19 +98,22 @@ class ServerThread::Parts {
   bool leaving() const { return leaving_; }
 
  private:
-  Status Listen(const std::vector<std::string>& addresses) {
-    Status outcome;
-    for (const std::string& address : addresses) {
-      auto listener = network_.Listen(address, [this](std::unique_ptr<Stream> stream) {
-        if (server_) server_->Accept(std::move(stream));
-      });
-      if (listener) {
-        listener_ = std::move(*listener);
-        return {};
-      }
-      outcome = listener.error();
+  Task<Status> Listen(const Options& options) {
+    const Network::AcceptHandler accept = [this](std::unique_ptr<Stream> stream) {
+      if (server_) server_->Accept(std::move(stream));
+    };
+    auto listener = network_.Listen(options.address, accept);
+    const BootTime deadline =
+        reactor_.Now() + (options.fallback_address ? kOldPortPatience : kPortPatience);
+    while (!listener && !listener.Is(ErrorCode::kInvalid) && reactor_.Now() < deadline) {
+      co_await reactor_.Sleep(kPortRetryInterval);
+      listener = network_.Listen(options.address, accept);
     }
-    return outcome;
+    if (!listener && options.fallback_address) {
+      listener = network_.Listen(*options.fallback_address, accept);
+    }
+    ARK_CO_ASSIGN(listener_, std::move(listener));
+    co_return Status();
   }
 
   void Beat() {

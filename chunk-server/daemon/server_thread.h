@@ -5,7 +5,6 @@
 #include <optional>
 #include <string>
 #include <thread>
-#include <vector>
 
 #include "base/uring/device_file.h"
 #include "chunk-server/replication/chunk_server.h"
@@ -21,7 +20,8 @@ class ServerThread {
   struct Options {
     ByteRange share{};
     bool format = false;
-    std::vector<std::string> addresses{};  // It listens on the first that is free.
+    std::string address{};
+    std::optional<std::string> fallback_address{};
     std::optional<unsigned> cpu{};
     Duration spin{};
   };

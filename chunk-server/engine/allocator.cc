@@ -6,6 +6,8 @@ namespace ark::engine {
 namespace {
 
 constexpr std::uint32_t kWordBits = 64;
+// A request of this size looks for wholly free words, instead of filling holes.
+constexpr std::size_t kRunBlocksMin = 16;
 // The sweep covers this much more than it needs, or an eighth of a small disk.
 constexpr std::uint64_t kSweepSpareBlocks = 256 * kMiB / kBlockBytes;
 
@@ -63,13 +65,19 @@ bool Allocator::Mark(Location location) {
 void Allocator::Take(std::span<Entry> entries) {
   ARK_CHECK(entries.size() <= free_blocks());
   taken_ += entries.size();
-  Cover(2 * taken_ + std::min(kSweepSpareBlocks, blocks_ / 8));
+  const std::uint64_t spare = std::min(kSweepSpareBlocks, blocks_ / 8);
+  Cover(2 * taken_ + spare);
   while (!entries.empty()) {
     std::size_t word = cursor_ / kWordBits;
     // Holes just behind the cursor wait for the next round, when they will be larger.
     Mask usable = word < free_.size() ? free_[word] & ~Mask{0} << cursor_ % kWordBits : 0;
     const bool open_ahead = usable == ~Mask{0} << cursor_ % kWordBits;
-    const bool wants_run = entries.size() >= kWordBits / 4 && !open_ahead && !all_free_.empty();
+    const bool large = entries.size() >= kRunBlocksMin;
+    // Small writes have left only holes. Fresh ground is worth a wider sweep.
+    if (large && all_free_.empty()) {
+      Cover(std::min<std::uint64_t>(free_.size() * kWordBits + entries.size(), 3 * taken_ + spare));
+    }
+    const bool wants_run = large && !open_ahead && !all_free_.empty();
     if (usable == 0 || wants_run) {
       word = wants_run ? all_free_.Next(word) : some_free_.Next(word + 1);
       usable = free_[word];

@@ -11,9 +11,9 @@ namespace ark::engine {
 // Hands out the blocks of the data area. Nothing of it is stored: recovery marks what the index
 // uses.
 //
-// It sweeps round the low end of the area, over about twice what is taken. Neighbouring requests so
-// get neighbouring blocks, which have had the longest time to come free together, and memory grows
-// with the data rather than with the disk.
+// It sweeps round the low end of the area, over two to three times what is taken. Neighbouring
+// requests so get neighbouring blocks, which have had the longest time to come free together, and
+// memory grows with the data rather than with the disk.
 class Allocator {
  public:
   explicit Allocator(std::uint64_t blocks) : blocks_(blocks) {}

@@ -53,18 +53,18 @@ Batch& Committer::OpenBatch() {
 }
 
 void Committer::AddData(Location location, Buffer data) {
-  for (std::size_t i = 0; i < data.size() / kBlockBytes; ++i) {
-    ++buffered_filter_[(location + i) % buffered_filter_.size()];
-  }
   Batch& batch = OpenBatch();
+  const auto last = static_cast<Location>(location + data.size() / kBlockBytes - 1);
+  batch.lowest = std::min(batch.lowest, location);
+  batch.highest = std::max(batch.highest, last);
   batch.data_bytes += data.size();
   batch.runs.push_back({location, std::move(data)});
 }
 
 Bytes Committer::Buffered(Location location) const {
-  if (buffered_filter_[location % buffered_filter_.size()] == 0) return {};
   // Beyond a barrier a location may be buffered twice.
   for (auto batch = batches_.rbegin(); batch != batches_.rend(); ++batch) {
+    if (location < batch->lowest || location > batch->highest) continue;
     for (const Batch::Run& run : batch->runs) {
       if (location < run.location) continue;
       const std::uint64_t at = (location - run.location) * kBlockBytes;
@@ -209,11 +209,6 @@ void Committer::Retire(Batch& batch) {
   if (!anchor_timer_.running()) anchor_timer_.Start(kAnchorDelay);
   if (unmirrored_.empty()) mirror_timer_.Start(kMirrorDelay);
   for (Buffer& block : batch.log) unmirrored_.push_back(std::move(block));
-  for (const Batch::Run& run : batch.runs) {
-    for (std::size_t i = 0; i < run.data.size() / kBlockBytes; ++i) {
-      --buffered_filter_[(run.location + i) % buffered_filter_.size()];
-    }
-  }
   batch.durable.WakeAll();
   batches_.pop_front();
 }

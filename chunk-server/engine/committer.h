@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <functional>
 #include <optional>
 
@@ -26,6 +25,9 @@ struct Batch {
   Position start;
   Vector<Buffer> log;
   Vector<Run> runs;
+  // Bounds on the runs, which lie close together, so that most reads need not search them.
+  Location lowest = UINT32_MAX;
+  Location highest = 0;
   std::uint64_t data_bytes = 0;
   bool closed = false;
   Position checkpoint_start = 0;  // Replay may begin here once the batch is durable.
@@ -88,8 +90,6 @@ class Committer {
   std::function<void()> close_newest_;
 
   Deque<Batch> batches_;
-  // How many blocks in batches_ have each remainder, so that most reads need not search them.
-  std::array<std::uint32_t, 4096> buffered_filter_{};
   Position durable_end_;
   Position proven_end_;
   Vector<Buffer> unmirrored_;  // The last durable log blocks.

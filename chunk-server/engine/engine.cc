@@ -100,6 +100,7 @@ class LogEngine final : public Engine {
 
   std::span<Entry> Draft(const Mutation& mutation);
   Status CheckSpace() const;
+  void Reclaim();
   void Allocate(std::span<Entry> entries);
   void FreeOldestRetired();
   Task<Status> Commit(const Buffer& data);
@@ -161,6 +162,7 @@ Task<Status> LogEngine::Apply(Mutation mutation) {
 Task<Status> LogEngine::Remove(ShardKey key) {
   // The removal of a shard that is missing may itself not be durable yet.
   if (!committer_->health() || index_.Find(key) == nullptr) return Drain();
+  Reclaim();
   record_.header = {.key = key, .kind = RecordKind::kRemove};
   record_.pages.clear();
   return Commit({});
@@ -221,11 +223,15 @@ std::uint64_t LogEngine::used_bytes() const {
   return std::min(std::max(stored, crowded), geometry_.capacity_bytes);
 }
 
-void LogEngine::Allocate(std::span<Entry> entries) {
+void LogEngine::Reclaim() {
   while (!retired_.empty() && retired_.front().position < committer_->proven_end() &&
          !readers_.AnyBefore(retired_.front().read_ticket)) {
     FreeOldestRetired();
   }
+}
+
+void LogEngine::Allocate(std::span<Entry> entries) {
+  Reclaim();
   if (allocator_.free_blocks() < entries.size()) {
     // Rather than refuse, take blocks that are not free yet, and write them only once they are.
     ++counts_.barriers;

@@ -31,7 +31,8 @@ Result<Geometry> Geometry::For(std::uint64_t disk_bytes) {
   geometry.image_bytes_limit = std::max(geometry.disk_blocks * 16, 64 * kKiB);
   geometry.image_bytes_max = geometry.image_bytes_limit + geometry.image_bytes_limit / 8;
   geometry.image_blocks_max = geometry.image_bytes_max / kImageBytesPerBlockMin + 2;
-  geometry.ring_blocks = 3 * geometry.image_blocks_max + 24;
+  // Odd, so that damage at a power-of-two stride does not find both copies of a block.
+  geometry.ring_blocks = (3 * geometry.image_blocks_max + 24) | 1;
   geometry.batch_log_blocks_max = std::min<std::uint64_t>(geometry.ring_blocks / 8, 64);
   geometry.data_blocks = geometry.disk_blocks - 2 - 2 * geometry.ring_blocks;
   const std::uint64_t spare_blocks = kCallBlocksMax + geometry.data_blocks / 128;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "chunk-server/engine/allocator.h"
 #include "chunk-server/engine/committer.h"
 #include "tests/support/results.h"
 #include "tests/unit/engine/rig.h"
@@ -326,6 +327,32 @@ TEST_F(EngineTest, ReadErrorsDuringRecoveryNeverShortenTheLog) {
     ASSERT_EQ(engine->Find(KeyOf(0))->data_blocks, i + 1);
   }
   EXPECT_GT(failed, 0);
+}
+
+TEST(Allocator, GivesEveryBlockOnceAndLargeRequestsGetRuns) {
+  constexpr std::uint64_t kBlocks = 20001;
+  std::mt19937_64 random(kBlocks);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+  engine::Allocator allocator(kBlocks);
+  std::vector<engine::Entry> held(4000);
+  allocator.Take(held);
+  for (int i = 0; i < 50000; ++i) {
+    engine::Entry& entry = held[random() % held.size()];
+    const engine::Location old = entry.location;
+    allocator.Take({&entry, 1});
+    allocator.Free(old);
+    ASSERT_LT(entry.location, 11000U);
+  }
+  held.resize(kBlocks);
+  const std::span<engine::Entry> run = std::span(held).subspan(4000, 256);
+  allocator.Take(run);
+  const auto gap = [](engine::Entry a, engine::Entry b) { return b.location != a.location + 1; };
+  EXPECT_EQ(std::ranges::adjacent_find(run.subspan(64), gap), run.end());
+
+  allocator.Take(std::span(held).subspan(4256));
+  std::ranges::sort(held, {}, &engine::Entry::location);
+  EXPECT_EQ(std::ranges::adjacent_find(held, gap), held.end());
+  EXPECT_EQ(held.back().location, kBlocks - 1);
+  EXPECT_FALSE(allocator.Mark(7));
 }
 
 }  // namespace

@@ -10,3 +10,5 @@ test(
   ),
   suite: 'unit',
 )
+
+executable('count-allocations', 'count_allocations.c', dependencies: libark_dep)

@@ -210,6 +210,22 @@ TEST_F(EngineTest, Trap7ATornRewriteLeavesTheOldBlockOrTheNew) {
   EXPECT_GT(medium.counts().torn_blocks, 10U);
 }
 
+TEST_F(EngineTest, RecoveryVouchesForNothingThatIsOnlyInTheDevicesCache) {
+  for (std::uint32_t round = 0; round < 200; ++round) {
+    const std::uint64_t syncs = medium.counts().syncs;
+    (void)engine->Apply(WriteOf(KeyOf(0), round, 1, round));
+    while (medium.counts().syncs == syncs) clock.Step(loop);
+    Crash();
+    {
+      const auto opening = Engine::Open(loop, *disk);
+      for (std::uint32_t step = 0; step < round % 25; ++step) clock.Step(loop);
+    }
+    CutPower();
+    ASSERT_OK(Open());
+    ASSERT_EQ(Read(0, round, 1).CountDamaged(), 0U);
+  }
+}
+
 TEST_F(EngineTest, AChecksumThatIsWrongOnPurposeIsNotATornWrite) {
   const Mutation write = WriteOf(KeyOf(0), 0, 1, 7);
   write.blocks.info()[0].crc32c ^= 1;

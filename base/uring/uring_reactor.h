@@ -8,9 +8,11 @@
 #include "base/reactor.h"
 #include "base/result.h"
 
+// NOLINTBEGIN(readability-identifier-naming)
 struct io_uring;
 struct io_uring_sqe;
 struct io_uring_cqe;
+// NOLINTEND(readability-identifier-naming)
 
 namespace ark {
 

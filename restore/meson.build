@@ -1,4 +1,4 @@
-restore_needs = [block_dep, json_dep, text_dep, dependency('libnbd')]
+restore_needs = [block_dep, json_dep, text_dep, dependency('libnbd'), dependency('zlib')]
 restore_dep = declare_dependency(
   dependencies: restore_needs,
   link_with: static_library(
@@ -7,6 +7,7 @@ restore_dep = declare_dependency(
     'file_io.cc',
     'image.cc',
     'qcow2.cc',
+    'qcow2_truncation.cc',
     'subprocess.cc',
     dependencies: restore_needs,
   ),

@@ -1,15 +1,14 @@
 #include "restore/qcow2.h"
 
-#include <endian.h>
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <libnbd.h>
 
 #include <algorithm>
-#include <array>
 #include <cerrno>
 
 #include "base/text/json.h"
+#include "restore/qcow2_truncation.h"
 #include "restore/subprocess.h"
 
 namespace ark {
@@ -71,32 +70,6 @@ struct Layer {
   std::optional<std::uint64_t> qcow2_file_bytes{};
 };
 
-// QEMU reads zeros past the end of a file, and its check passes a table that is cut short. A
-// truncated image would then look like one with more holes.
-Status CheckTablesAreWhole(int fd, const std::string& path, std::uint64_t file_bytes) {
-  constexpr std::size_t kClusterBitsAt = 20;
-  constexpr std::size_t kTopEntriesAt = 36;
-  constexpr std::size_t kTopOffsetAt = 40;
-  constexpr std::uint64_t kTableOffsetMask = 0x00ff'ffff'ffff'fe00;
-  std::array<std::byte, 48> header{};
-  ARK_TRY(ReadFully(fd, 0, header, path));
-  const Bytes fields = header;
-  const std::uint64_t cluster_bytes =
-      std::uint64_t{1} << (be32toh(LoadAs<std::uint32_t>(fields.subspan(kClusterBitsAt))) % 32);
-  const std::uint64_t entries = be32toh(LoadAs<std::uint32_t>(fields.subspan(kTopEntriesAt)));
-  const std::uint64_t offset = be64toh(LoadAs<std::uint64_t>(fields.subspan(kTopOffsetAt)));
-  if (offset > file_bytes || entries * sizeof(std::uint64_t) > file_bytes - offset) {
-    return Damaged(path, "it is truncated");
-  }
-  std::vector<std::uint64_t> top(entries);
-  ARK_TRY(ReadFully(fd, offset, std::as_writable_bytes(std::span(top)), path));
-  for (const std::uint64_t entry : top) {
-    const std::uint64_t table = be64toh(entry) & kTableOffsetMask;
-    if (table != 0 && table + cluster_bytes > file_bytes) return Damaged(path, "it is truncated");
-  }
-  return {};
-}
-
 Result<Layer> CheckLayer(const Json& info) {
   Layer layer{.path = info["filename"].AsString().value_or("")};
   if (info["encrypted"].IsTrue() || info["format-specific"]["data"]["data-file"].AsString()) {
@@ -110,13 +83,14 @@ Result<Layer> CheckLayer(const Json& info) {
   const Fd file(open(layer.path.c_str(), O_RDONLY | O_CLOEXEC));
   if (!file.valid()) return Error::FromErrno(errno, "cannot open " + layer.path);
   const auto file_bytes = static_cast<std::uint64_t>(lseek(file.get(), 0, SEEK_END));
-  ARK_TRY(CheckTablesAreWhole(file.get(), layer.path, file_bytes));
+  ARK_ASSIGN(const bool ends_early, Qcow2EndsEarly(file.get(), file_bytes, layer.path));
+  if (ends_early) return Damaged(layer.path, "it is truncated");
   layer.qcow2_file_bytes = file_bytes;
 
   constexpr int kOnlyLeaks = 3;
   ARK_ASSIGN(const ProgramOutput check, RunQemuImg({"check", "-q", "-f", "qcow2", layer.path}));
   if (!check.ExitedWith(0) && !check.ExitedWith(kOnlyLeaks))
-    return Damaged(layer.path, check.Complaint());
+    return Damaged(layer.path, check.Complaint().substr(0, check.Complaint().find('\n')));
   return layer;
 }
 
@@ -157,10 +131,9 @@ class Qcow2Source final : public CopySource {
     co_return rest;
   }
   Task<Status> Read(std::uint64_t offset, MutableBytes into) override {
-    const Status read =
-        NbdServer::Check(nbd_pread(server_.get(), into.data(), into.size(), offset, 0),
-                         fmt::format("reading offset {}", offset));
-    if (!read) co_return Damaged(path_, read.error().message());
+    if (nbd_pread(server_.get(), into.data(), into.size(), offset, 0) < 0) {
+      co_return Damaged(path_, fmt::format("its data at offset {} cannot be read", offset));
+    }
     co_return Status{};
   }
 

@@ -105,6 +105,7 @@ def test_a_damaged_image_is_refused_and_leaves_no_volume(shared, scratch, rng):
     ]
     damaged += [bytes(4) + good[4:], good[: 3 << 16] + rng.randbytes(1 << 16) + good[4 << 16:]]
     damaged += [packed[: 5 << 16] + b"\xff" * (len(packed) - (5 << 16))]
+    damaged += [packed[:(5 << 16) + 20]]
     for contents in damaged:
         (scratch / "bad.qcow2").write_bytes(contents)
         shared.fails("import", scratch / "bad.qcow2", "bad", saying="bad.qcow2.*(damaged|empty)")

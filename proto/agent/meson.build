@@ -1,0 +1,11 @@
+# The ring and the agent's socket. libark links this, and so neither gRPC nor protobuf.
+agent_control_dep = declare_dependency(
+  dependencies: [base_dep, text_dep],
+  link_with: static_library(
+    'agent-control',
+    'history_control.cc',
+    'ring.cc',
+    'socket.cc',
+    dependencies: [base_dep, text_dep],
+  ),
+)

@@ -31,7 +31,8 @@ struct Shared {
 class OpenVolume final : public Volume {
  public:
   OpenVolume(Shared& shared, std::string name, const VolumeInfo& info, OpenOptions options)
-      : OpenVolume(shared, std::move(name), OpenOnChunkServers(*shared.cluster, info, options), {}) {
+      : OpenVolume(shared, std::move(name), OpenOnChunkServers(*shared.cluster, info, options),
+                   {}) {
     id_ = info.lease.volume;
     options_ = options;
     throttle_.SetLimits(info.settings.iops_limit, info.settings.bytes_per_second_limit);
@@ -147,8 +148,8 @@ class OpenVolume final : public Volume {
     }
     if (range.length > size() || range.offset > size() - range.length) {
       return Error(ErrorCode::kOutOfRange,
-                   fmt::format("{} bytes at {} are past the end of '{}', which has {}", range.length,
-                               range.offset, name_, size()));
+                   fmt::format("{} bytes at {} are past the end of '{}', which has {}",
+                               range.length, range.offset, name_, size()));
     }
     return {};
   }

@@ -143,7 +143,8 @@ void Tee::LoseAll(RingKind why) {
   loss_->record.sequence = last_sequence_;
   loss_->record.submitted_ns = last_submitted_.time_since_epoch().count();
   loss_->record.length = device_.size();
-  loss_->running += static_cast<std::size_t>(std::ranges::count(backlog_, false, &Change::finished));
+  loss_->running +=
+      static_cast<std::size_t>(std::ranges::count(backlog_, false, &Change::finished));
   backlog_.clear();
   backlog_bytes_ = 0;
 }

@@ -40,9 +40,9 @@ Task<Status> Writer::Start(VolumeId volume) {
   const Duration limit = options_.stall_limit == Duration() ? kFenceLimit : options_.stall_limit;
   ARK_CO_TRY(co_await FenceOlderWriters(cluster_, volume, info_.lease.epoch, limit));
   device_ = OpenOnChunkServers(cluster_, info_, options_);
-  tee_.emplace(reactor_, *device_,
-               TeeOptions{.epoch = info_.lease.epoch,
-                          .ring_doorbell = [this] { socket_->Notify(AgentOp::kDoorbell); }});
+  tee_.emplace(reactor_, *device_, TeeOptions{.epoch = info_.lease.epoch, .ring_doorbell = [this] {
+                                                socket_->Notify(AgentOp::kDoorbell);
+                                              }});
   // If the agent has gone meanwhile, the tee keeps the changes for its successor.
   std::ignore = co_await FollowSettings();
   connection_ = StayConnected();
@@ -138,7 +138,8 @@ Task<Status> Writer::RecordSize(std::uint64_t size) {
   const auto reply = co_await socket_->Call(AgentOp::kResize, EncodeBody(size), kAgentCallLimit);
   if (reply) co_return Status();
   // The tee takes a timeout for a change that may still reach the chunk servers.
-  const ErrorCode code = reply.Is(ErrorCode::kTimedOut) ? ErrorCode::kUnavailable : reply.error().code();
+  const ErrorCode code =
+      reply.Is(ErrorCode::kTimedOut) ? ErrorCode::kUnavailable : reply.error().code();
   co_return Error(code, reply.error().message()).While("recording the new size");
 }
 

@@ -59,8 +59,9 @@ Result<WallTime> SyncVolume(const std::string& ark_dir, const std::string& name,
   if (!report) return report.error();
   if (report->state == Protection::kCurrent) return report->point;
   if (report->state == Protection::kOff) {
-    return Error(ErrorCode::kInvalid,
-                 fmt::format("volume '{}' keeps no history; turn it on with 'ark policy set'", name));
+    return Error(
+        ErrorCode::kInvalid,
+        fmt::format("volume '{}' keeps no history; turn it on with 'ark policy set'", name));
   }
   return Error(ErrorCode::kTimedOut,
                fmt::format("the history of volume '{}' is still {} after {}: {}; see 'ark status'",

@@ -32,7 +32,7 @@ Result<Fd> RingMemory::Create(std::uint64_t capacity) {
 }
 
 Result<RingMemory> RingMemory::Map(const Fd& file) {
-  struct stat status {};
+  struct stat status{};
   if (fstat(file.get(), &status) != 0) return Error::FromErrno(errno, "inspecting a ring");
   const auto bytes = static_cast<std::size_t>(status.st_size);
   if (bytes <= kRingHeaderBytes) return Malformed("no room for records");
@@ -131,7 +131,8 @@ Status RingReader::Check(const RingRecord& record) {
     return Malformed("a misplaced start");
   }
   const bool skips = record.kind == RingKind::kOverflowed || record.kind == RingKind::kFailed;
-  if (sequence_ && (record.sequence <= *sequence_ || (!skips && record.sequence - 1 != *sequence_))) {
+  if (sequence_ &&
+      (record.sequence <= *sequence_ || (!skips && record.sequence - 1 != *sequence_))) {
     return Malformed("a record out of sequence");
   }
   if (record.offset % kSectorBytes != 0 || record.length % kSectorBytes != 0) {

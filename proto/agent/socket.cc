@@ -121,7 +121,8 @@ void AgentSocket::Reply(const AgentHeader& request, Result<AgentMessage> reply) 
 void AgentSocket::Send(AgentHeader header, AgentMessage message) {
   if (closed_) return;
   if (outgoing_.size() >= kOutgoingMessagesMax) {
-    Close(Error(ErrorCode::kUnavailable, "the other end of the agent's socket does not read"), false);
+    Close(Error(ErrorCode::kUnavailable, "the other end of the agent's socket does not read"),
+          false);
     return;
   }
   header.body_bytes = static_cast<std::uint32_t>(message.body.size());

@@ -18,12 +18,12 @@ namespace ark {
 
 // The structs are in messages.h.
 enum class AgentOp : std::uint8_t {
-  kOpen = 1,        // A name -> VolumeInfo, cluster map.
-  kOpenPoint = 2,   // VOLUME@WHEN -> a PointDescriptor.
-  kCreate = 3,      // A size, a name.
-  kMap = 4,         // -> cluster map.
-  kSync = 5,        // SyncRequest, a name -> SyncReply, a reason.
-  kActivate = 6,    // ActivateRequest -> VolumeInfo, cluster map; with a new lease, its lock.
+  kOpen = 1,       // A name -> VolumeInfo, cluster map.
+  kOpenPoint = 2,  // VOLUME@WHEN -> a PointDescriptor.
+  kCreate = 3,     // A size, a name.
+  kMap = 4,        // -> cluster map.
+  kSync = 5,       // SyncRequest, a name -> SyncReply, a reason.
+  kActivate = 6,   // ActivateRequest -> VolumeInfo, cluster map; with a new lease, its lock.
   // These concern the volume that the connection has activated.
   kRing = 7,         // -> the descriptor of a new ring.
   kDoorbell = 8,     // No reply.

@@ -1,0 +1,29 @@
+# The logic alone, which the simulator links too.
+manager_core_needs = [admin_messages_dep, text_dep]
+manager_core_dep = declare_dependency(
+  dependencies: manager_core_needs,
+  link_with: static_library(
+    'manager-core',
+    'leader.cc',
+    'manager.cc',
+    'membership.cc',
+    'placement.cc',
+    'records.cc',
+    'server_health.cc',
+    'status.cc',
+    'topology.cc',
+    'upkeep.cc',
+    'volumes.cc',
+    dependencies: manager_core_needs,
+  ),
+)
+
+ark_manager = executable(
+  'ark-manager',
+  'daemon/etcd_store.cc',
+  'daemon/main.cc',
+  'daemon/service.cc',
+  etcd_pb,
+  dependencies: [manager_core_dep, control_dep, daemon_dep, dependency('CLI11')],
+  install: true,
+)

@@ -28,3 +28,20 @@ control_dep = declare_dependency(
     dependencies: [control_messages_dep, rpc_dep, dependency('nlohmann_json')],
   ),
 )
+
+admin_pb = custom_target(
+  input: 'admin.proto',
+  output: ['admin.pb.cc', 'admin.pb.h'],
+  command: protoc_command,
+)
+admin_messages_dep = declare_dependency(
+  sources: admin_pb[1],
+  dependencies: control_messages_dep,
+  link_with: static_library('admin-messages', admin_pb, dependencies: [base_dep, protobuf_dep]),
+)
+
+etcd_pb = custom_target(
+  input: 'etcd.proto',
+  output: ['etcd.pb.cc', 'etcd.pb.h'],
+  command: protoc_command,
+)

@@ -1,0 +1,158 @@
+#include "manager/daemon/etcd_store.h"
+
+#include <optional>
+
+#include "proto/control/etcd.pb.h"
+
+namespace ark {
+namespace {
+
+namespace pb = etcdserverpb;
+
+// For a commit, a renewal, a compaction and a status check at once.
+constexpr int kThreads = 4;
+constexpr std::size_t kQueuedCallsMax = 256;
+// Short enough to renew the lease through another endpoint when one hangs.
+constexpr Duration kQuickLimit = 900ms;
+constexpr Duration kCommitLimit = 2s;
+constexpr Duration kBulkLimit = 10s;
+
+}  // namespace
+
+EtcdStore::EtcdStore(Loop& loop, Mailbox& mailbox, const std::vector<std::string>& endpoints)
+    : loop_(loop), mailbox_(mailbox) {
+  for (std::string_view endpoint : endpoints) {
+    // As etcd's own flags and tools spell it.
+    constexpr std::string_view kScheme = "http://";
+    if (endpoint.starts_with(kScheme)) endpoint.remove_prefix(kScheme.size());
+    channels_.push_back(RpcChannel::To(std::string(endpoint)));
+  }
+  for (int i = 0; i < kThreads; ++i) threads_.emplace_back([this] { Work(); });
+}
+
+EtcdStore::~EtcdStore() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  changed_.notify_all();
+  for (std::thread& thread : threads_) thread.join();
+}
+
+void EtcdStore::Work() {
+  for (;;) {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [this] { return stopping_ || !calls_.empty(); });
+    if (stopping_) return;
+    const std::function<void()> call = std::move(calls_.front());
+    calls_.pop_front();
+    lock.unlock();
+    call();
+  }
+}
+
+Status EtcdStore::CallSomeEndpoint(const char* method, const RpcMessage& request,
+                                   RpcMessage& response, Duration limit) {
+  std::size_t index = current_;
+  const Status outcome = channels_[index]->Call(method, request, response, limit);
+  if (OutcomeUnknown(outcome))
+    current_.compare_exchange_strong(index, (index + 1) % channels_.size());
+  if (!outcome) return outcome.error().While("calling etcd");
+  return {};
+}
+
+template <typename Response, typename Request>
+Task<Result<Response>> EtcdStore::Call(const char* method, Request request, Duration limit) {
+  // Shared with the thread, as this task may be destroyed first.
+  struct Exchange {
+    Request request;
+    Response response{};
+    std::optional<Status> outcome{};
+  };
+  const auto exchange = std::make_shared<Exchange>(Exchange{std::move(request)});
+  const auto done = std::make_shared<WaitQueue>(loop_);
+  {
+    const std::lock_guard lock(mutex_);
+    if (calls_.size() >= kQueuedCallsMax) co_return Error(ErrorCode::kTimedOut, "etcd is too slow");
+    calls_.emplace_back([this, method, limit, exchange, waiter = std::weak_ptr(done)] {
+      if (waiter.expired()) return;
+      const Status outcome = CallSomeEndpoint(method, exchange->request, exchange->response, limit);
+      mailbox_.Post([exchange, waiter, outcome] {
+        exchange->outcome = outcome;
+        if (const auto queue = waiter.lock()) queue->WakeAll();
+      });
+    });
+  }
+  changed_.notify_one();
+  co_await done->Wait();
+  ARK_CO_TRY(*exchange->outcome);
+  co_return std::move(exchange->response);
+}
+
+Task<Result<std::vector<KeyValueStore::Entry>>> EtcdStore::List(std::string prefix) {
+  const Duration limit = prefix.ends_with('/') ? kBulkLimit : kQuickLimit;
+  pb::RangeRequest request;
+  request.set_key(prefix);
+  ++prefix.back();
+  request.set_range_end(prefix);
+  ARK_CO_ASSIGN(const auto response,
+                co_await Call<pb::RangeResponse>("/etcdserverpb.KV/Range", request, limit));
+  std::vector<Entry> entries;
+  for (const pb::KeyValue& found : response.kvs()) {
+    entries.push_back({found.key(), found.value(), found.mod_revision()});
+  }
+  co_return entries;
+}
+
+Task<Result<KeyValueStore::Revision>> EtcdStore::Commit(Transaction transaction) {
+  pb::TxnRequest request;
+  for (const Guard& guard : transaction.guards) {
+    pb::Compare& compare = *request.add_compare();
+    compare.set_target(pb::Compare::MOD);
+    compare.set_key(guard.key);
+    compare.set_mod_revision(guard.modified);
+  }
+  for (Write& write : transaction.writes) {
+    if (write.value.empty()) {
+      request.add_success()->mutable_request_delete_range()->set_key(write.key);
+      continue;
+    }
+    pb::PutRequest& put = *request.add_success()->mutable_request_put();
+    put.set_key(write.key);
+    put.set_value(std::move(write.value));
+    put.set_lease(write.lease);
+  }
+  ARK_CO_ASSIGN(const auto response,
+                co_await Call<pb::TxnResponse>("/etcdserverpb.KV/Txn", request, kCommitLimit));
+  if (!response.succeeded()) co_return Error(ErrorCode::kStale, "another manager was quicker");
+  co_return response.header().revision();
+}
+
+Task<Result<KeyValueStore::Lease>> EtcdStore::GrantLease(Duration lifetime) {
+  pb::LeaseGrantRequest request;
+  request.set_ttl(std::chrono::ceil<std::chrono::seconds>(lifetime).count());
+  ARK_CO_ASSIGN(const auto response, co_await Call<pb::LeaseGrantResponse>(
+                                         "/etcdserverpb.Lease/LeaseGrant", request, kCommitLimit));
+  co_return response.id();
+}
+
+Task<Status> EtcdStore::RenewLease(Lease lease) {
+  pb::LeaseKeepAliveRequest request;
+  request.set_id(lease);
+  // A streaming method, but a stream of one message is a unary call on the wire.
+  ARK_CO_ASSIGN(const auto response,
+                co_await Call<pb::LeaseKeepAliveResponse>("/etcdserverpb.Lease/LeaseKeepAlive",
+                                                          request, kQuickLimit));
+  if (response.ttl() <= 0) co_return Error(ErrorCode::kNotFound, "its lease in etcd expired");
+  co_return Status();
+}
+
+Task<Status> EtcdStore::Compact(Revision revision) {
+  pb::CompactionRequest request;
+  request.set_revision(revision);
+  ARK_CO_TRY(
+      co_await Call<pb::CompactionResponse>("/etcdserverpb.KV/Compact", request, kBulkLimit));
+  co_return Status();
+}
+
+}  // namespace ark

@@ -1,0 +1,83 @@
+#include <CLI/CLI.hpp>
+#include <cstdlib>
+#include <thread>
+
+#include "base/daemon.h"
+#include "base/epoll_reactor.h"
+#include "base/log.h"
+#include "manager/daemon/etcd_store.h"
+#include "manager/daemon/service.h"
+#include "proto/control/manager_client.h"
+
+namespace ark {
+namespace {
+
+struct Flags {
+  std::vector<std::string> etcd;
+  std::string listen = "127.0.0.1:0";
+  std::string config_dir;
+  ManagerOptions options{.name = ""};
+};
+
+[[noreturn]] void Fail(const Error& error) {
+  fmt::print(stderr, "error: {}\n", error.message());
+  std::_Exit(1);
+}
+
+// Everything that matters is in etcd, so the process ends without unwinding, as it may in a crash.
+[[noreturn]] void Serve(Flags flags) {
+  const auto created = EpollReactor::Create();
+  if (!created) Fail(created.error());
+  Reactor& reactor = **created;
+  Mailbox mailbox(reactor);
+  EtcdStore store(reactor, mailbox, flags.etcd);
+  const std::unique_ptr<RpcServer> server = RpcServer::Create();
+  Service service(reactor, mailbox, *server);
+
+  const Result<std::string> address = server->Start(flags.listen);
+  if (!address) Fail(address.error());
+  if (!flags.config_dir.empty()) {
+    const Status written = WriteClusterConfig(flags.config_dir, {*address});
+    if (!written) Fail(written.error());
+  }
+  Log(LogLevel::kInfo, "listening on {}", *address);
+  flags.options.address = *address;
+  if (flags.options.name.empty()) flags.options.name = *address;
+  flags.options.instance = NewRequestId();
+  service.Start(store, flags.options);
+
+  const std::jthread loop([&reactor] { reactor.RunUntil([] { return false; }); });
+  WaitForTermination();
+  std::_Exit(0);
+}
+
+}  // namespace
+}  // namespace ark
+
+int main(int argc, char** argv) {
+  ark::Flags flags;
+  CLI::App app("Keeps an Ark cluster's volumes and map in etcd, and handles its failures.");
+  app.set_version_flag("--version", "ark-manager " ARK_VERSION);
+  app.add_option("--etcd", flags.etcd, "etcd's client endpoints")
+      ->type_name("HOST:PORT,...")
+      ->delimiter(',')
+      ->required();
+  app.add_option("--listen", flags.listen, "Where to serve; port 0 picks one")
+      ->type_name("HOST:PORT")
+      ->capture_default_str();
+  app.add_option("--name", flags.options.name, "Unique among the managers; by default its address");
+  app.add_option("--write-config", flags.config_dir,
+                 "Write FOLDER/cluster.json, naming only itself")
+      ->type_name("FOLDER");
+  app.add_option("--default-pool", flags.options.default_pool_devices,
+                 "Create the first pool, over devices, once this many have registered");
+  app.add_option("--expect-stores", flags.options.expected_stores,
+                 "Create no volume until this many stores have registered");
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 2;
+  }
+  ark::InitDaemon("ark-manager");
+  ark::Serve(std::move(flags));
+}

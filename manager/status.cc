@@ -1,0 +1,487 @@
+// The manager's calls that describe the cluster.
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "base/text/quantities.h"
+#include "base/units.h"
+#include "manager/leader.h"
+
+namespace ark {
+namespace {
+
+constexpr double kNearlyFull = 0.85;
+constexpr double kFull = 0.99;
+// Room for one large write.
+constexpr std::uint64_t kFreeBytesMin = 2 * kMiB;
+// A group takes moments to settle after a change. One that takes this long is stuck.
+constexpr Duration kSettleLimit = 5s;
+constexpr Duration kEtcdPatience = 1s;
+
+std::string Count(std::uint64_t count, std::string_view thing) {
+  return fmt::format("{} {}{}", count, thing, count == 1 ? "" : "s");
+}
+
+bool Has(const std::vector<ServerId>& servers, ServerId server) {
+  return std::ranges::find(servers, server) != servers.end();
+}
+
+// A device's servers, summed up.
+struct DeviceFacts {
+  std::string failure{};
+  std::uint64_t capacity = 0;
+  std::uint64_t used = 0;
+  std::uint64_t mended = 0;
+  std::uint64_t lost = 0;
+  std::uint32_t groups = 0;
+  bool down = false;
+  bool out = false;
+  bool stalled = false;
+  bool held = false;
+  bool unheard = false;
+  bool behind = false;
+  bool freeing = false;
+  bool nearly_full = false;
+  bool full = false;
+
+  void Add(const Leader& leader, const ServerReport& report) {
+    used += report.used_bytes;
+    mended += report.mended_blocks;
+    lost +=
+        report.lost_blocks - std::min(report.lost_blocks, leader.upkeep().ExcusedLosses(report));
+    if (!report.failure.empty()) failure = report.failure;
+    stalled |= report.stalled;
+    behind |= report.revision < leader.work_revision();
+    freeing |= report.freeing;
+    if (report.capacity_bytes == 0) return;
+    const double fill =
+        static_cast<double>(report.used_bytes) / static_cast<double>(report.capacity_bytes);
+    nearly_full |= fill >= kNearlyFull;
+    full |= fill >= kFull || report.used_bytes + kFreeBytesMin > report.capacity_bytes;
+  }
+};
+
+// Of the devices that still matter: not those that are gone and relied on by nothing.
+std::map<std::uint32_t, DeviceFacts> Survey(const Leader& leader) {
+  std::map<ServerId, std::uint32_t> groups;
+  for (const Pool& pool : leader.records().map->pools) {
+    for (const Group& group : pool.groups) {
+      for (const ServerId server : group.in_sync) ++groups[server];
+    }
+  }
+  std::map<std::uint32_t, DeviceFacts> survey;
+  for (const auto& [id, device] : leader.records().devices) {
+    if (device.removed()) continue;
+    DeviceFacts facts;
+    for (const v1::ServerRecord& server : device.servers()) {
+      const ServerHealth::Entry& entry = leader.health().at(ServerId(server.id()));
+      facts.capacity += server.capacity_bytes();
+      facts.groups += groups[ServerId(server.id())];
+      if (!server.failure().empty()) facts.failure = server.failure();
+      facts.down |= !entry.up;
+      facts.out |= server.out();
+      facts.held |= entry.reachable && leader.Now() < entry.held_until;
+      facts.unheard |= !entry.report;
+      if (entry.report) facts.Add(leader, *entry.report);
+    }
+    if (!device.overwritten() || facts.groups > 0) survey[id] = std::move(facts);
+  }
+  return survey;
+}
+
+std::string StateOf(const v1::DeviceRecord& device, const DeviceFacts& facts) {
+  if (!facts.failure.empty()) return "failed";
+  if (facts.out || device.overwritten()) return "out";
+  if (facts.down) return "down";
+  if (device.draining()) return facts.groups > 0 ? "draining" : "drained";
+  return "up";
+}
+
+class Diagnosis {
+ public:
+  explicit Diagnosis(const Leader& leader) : leader_(leader), records_(leader.records()) {}
+
+  v1::ClusterStatus Make(const Status& etcd) {
+    status_.set_cluster(records_.head.cluster());
+    status_.set_revision(records_.head.revision());
+    status_.set_leader(leader_.options().name);
+    status_.set_volumes(records_.volume_ids.size() - records_.staged_volumes.size());
+    if (!etcd) {
+      Add(v1::HEALTH_DEGRADED, "etcd",
+          fmt::format("{}; guests run, but nothing can be opened or fail over",
+                      etcd.error().message()),
+          "start a majority of etcd's members");
+    }
+    for (const auto& [id, facts] : Survey(leader_)) CheckDevice(records_.devices.at(id), facts);
+    for (const Pool& pool : records_.map->pools) CheckPool(pool);
+    for (const auto& [name, agent] : leader_.agents()) CheckAgent(name, agent);
+    for (const auto& [id, store] : leader_.stores()) CheckStore(records_.stores.at(id), store);
+    CheckCluster();
+    for (const auto& [severity, problem] : problems_) *status_.add_problems() = problem;
+    if (!problems_.empty()) status_.set_health(problems_.begin()->first);
+    return std::move(status_);
+  }
+
+ private:
+  void Add(v1::ClusterHealth severity, const char* kind, const std::string& summary,
+           const std::string& advice) {
+    v1::ClusterProblem& problem = problems_.emplace(severity, v1::ClusterProblem())->second;
+    problem.set_severity(severity);
+    problem.set_kind(kind);
+    problem.set_summary(summary);
+    problem.set_advice(advice);
+  }
+
+  v1::MemberStatus& AddMember(const char* role, const std::string& name, const std::string& host,
+                              const std::string& state) {
+    v1::MemberStatus& member = *status_.add_members();
+    member.set_role(role);
+    member.set_name(name);
+    member.set_host(host);
+    member.set_state(state);
+    return member;
+  }
+
+  void CheckDevice(const v1::DeviceRecord& device, const DeviceFacts& facts) {
+    const std::string label = DeviceLabel(device);
+    const std::string who =
+        fmt::format("device '{}' ({} on {})", label, device.path(), device.host());
+    if (!device.overwritten()) {
+      v1::MemberStatus& member = AddMember("chunk", label, device.host(), StateOf(device, facts));
+      member.set_id(device.id());
+      member.set_path(device.path());
+      member.set_capacity_bytes(facts.capacity);
+      member.set_used_bytes(facts.used);
+    }
+    if (facts.down || !facts.failure.empty()) return CheckDownDevice(device, facts, who);
+    status_.set_capacity_bytes(status_.capacity_bytes() + facts.capacity);
+    status_.set_used_bytes(status_.used_bytes() + facts.used);
+    if (facts.unheard) {
+      Add(v1::HEALTH_DEGRADED, "device-unheard", who + " has not reported yet", "wait a moment");
+    }
+    if (facts.full) {
+      Add(v1::HEALTH_DEGRADED, "full",
+          who + " is full; writes that need space on it fail, and QEMU pauses their guests",
+          "remove or trim volumes, or add a device with `ark device add`");
+    } else if (facts.nearly_full) {
+      Add(v1::HEALTH_OK, "nearly-full",
+          fmt::format("{} is nearly full: {} of {}", who, FormatSize(facts.used),
+                      FormatSize(facts.capacity)),
+          "add a device with `ark device add`, or remove volumes");
+    }
+    if (facts.mended > 0) {
+      Add(v1::HEALTH_OK, "rot-mended",
+          fmt::format("{} had {}, mended from other replicas", who,
+                      Count(facts.mended, "rotten block")),
+          "replace the device if the count keeps growing");
+    }
+    if (facts.lost > 0) {
+      Add(v1::HEALTH_DEGRADED, "blocks-lost",
+          fmt::format("{} found no intact copy of {}", who, Count(facts.lost, "block")),
+          "restore the affected volumes, then run `ark scrub --wait`");
+    }
+    if (facts.behind) status_.add_work(fmt::format("'{}' has yet to see the last change", label));
+    if (facts.freeing) status_.add_work(fmt::format("'{}' is freeing space", label));
+  }
+
+  void CheckDownDevice(const v1::DeviceRecord& device, const DeviceFacts& facts,
+                       const std::string& who) {
+    // Once the cluster has given up on it, what is at risk shows in the groups.
+    const bool given_up =
+        facts.groups == 0 && (facts.out || device.draining() || !facts.failure.empty());
+    const v1::ClusterHealth severity = given_up ? v1::HEALTH_OK : v1::HEALTH_DEGRADED;
+    const std::string replace =
+        fmt::format("replace it with `ark device replace {} PATH`", device.id());
+    if (!facts.failure.empty()) {
+      Add(severity, "device-failed", fmt::format("{} failed: {}", who, Quote(facts.failure)),
+          replace);
+    } else if (facts.stalled) {
+      Add(severity, "device-hung", who + " has stopped finishing requests",
+          "check its host's kernel log; if it does not recover, " + replace);
+    } else if (facts.held) {
+      Add(severity, "device-cut-off", who + " is kept out: it hung, or other servers lost touch",
+          "check the network between the hosts; it is tried again by itself");
+    } else {
+      Add(severity, "device-down", who + " is down",
+          "start its ark-chunk (`ark up` on its host), or " + replace);
+    }
+  }
+
+  void CheckPool(const Pool& pool) {
+    const v1::PoolRecord& record = records_.pools.at(pool.id.value);
+    std::size_t unplaced = 0, blocked = 0, inactive = 0, degraded = 0, moving = 0;
+    for (std::uint32_t index = 0; index < pool.groups.size(); ++index) {
+      const Group& group = pool.groups[index];
+      const auto up = static_cast<std::size_t>(std::ranges::count_if(
+          group.in_sync, [&](ServerId server) { return leader_.health().at(server).up; }));
+      const GroupReport* report = leader_.health().CurrentReport({pool.id, index}, group);
+      unplaced += group.in_sync.empty();
+      blocked += up < pool.write_quorum();
+      degraded += up < pool.replicas;
+      inactive += report == nullptr || !report->active;
+      moving += !std::ranges::is_permutation(group.in_sync, group.target) ||
+                (!group.target.empty() && group.in_sync[0] != group.target[0]);
+    }
+    const auto share = [&](std::size_t count) {
+      return fmt::format("{} of {} groups of pool '{}'", count, pool.groups.size(), record.name());
+    };
+    const bool short_of_domains =
+        CountDomains(CandidatesOf(records_.devices, record)) < pool.replicas;
+    if (unplaced > 0) {
+      Add(v1::HEALTH_UNAVAILABLE, "pool-unplaced", share(unplaced) + " have no devices yet",
+          fmt::format("it needs working devices in {}; see `ark device ls`",
+                      Count(pool.replicas, "failure domain")));
+    } else if (blocked > 0) {
+      Add(v1::HEALTH_UNAVAILABLE, "groups-unavailable",
+          share(blocked) + " have too few working copies; guests that need them are waiting",
+          "start the devices that are down");
+    } else if (inactive > 0) {
+      const bool stuck = leader_.Now() - leader_.map_changed() > kSettleLimit;
+      Add(stuck ? v1::HEALTH_UNAVAILABLE : v1::HEALTH_DEGRADED, "groups-inactive",
+          share(inactive) + " are comparing their copies; guests that need them are waiting",
+          "if this lasts, check the network between the hosts");
+    }
+    if (unplaced == 0 && degraded > 0) {
+      Add(v1::HEALTH_DEGRADED, "groups-degraded",
+          fmt::format("{} have fewer than {} working; another failure may stop guests",
+                      share(degraded), Count(pool.replicas, "replica")),
+          short_of_domains
+              ? "there is nowhere to rebuild them: bring devices back or add some"
+              : "start the devices that are down; `ark rebalance status` shows repair");
+    }
+    if (moving > 0) status_.add_work(share(moving) + " are not yet where they belong");
+  }
+
+  void CheckAgent(const std::string& name, const Presence<v1::AgentHeartbeat>& agent) {
+    if (!agent.up && !records_.agents.contains(name)) return;
+    AddMember("agent", name, name, agent.up ? "up" : "down");
+    if (!agent.up) {
+      return Add(v1::HEALTH_DEGRADED, "agent-down",
+                 fmt::format("agent '{}' is down; its guests run, but gain no history, and none "
+                             "can start on its host",
+                             name),
+                 fmt::format("start it (`ark up` on its host), or run `ark node rm {}`", name));
+    }
+    for (const v1::VolumeProtection& reported : agent.heartbeat->volumes()) {
+      const auto volume = records_.volumes.find(reported.volume());
+      if (volume == records_.volumes.end() || volume->second.removed_ns() != 0) continue;
+      (*status_.add_protection() = reported).set_agent(name);
+      const std::string& volume_name = volume->second.name();
+      if (reported.state() == v1::PROTECTION_STALLED) {
+        Add(v1::HEALTH_DEGRADED, "protection-stalled",
+            fmt::format("volume '{}' is gaining no history: {}", volume_name, reported.reason()),
+            "check that the stores run and have space; protection then resumes by itself");
+      } else if (reported.state() == v1::PROTECTION_CATCHING_UP) {
+        status_.add_work(fmt::format("the history of volume '{}' is catching up", volume_name));
+      }
+    }
+    AddWorkOf("agent", name, *agent.heartbeat);
+  }
+
+  void CheckStore(const v1::StoreRecord& record, const Presence<v1::StoreHeartbeat>& store) {
+    v1::MemberStatus& member =
+        AddMember("store", record.name(), record.host(), store.up ? "up" : "down");
+    member.set_id(record.id());
+    member.set_path(record.path());
+    if (!store.up) {
+      return Add(v1::HEALTH_DEGRADED, "store-down",
+                 fmt::format("store '{}' is down; history has one copy fewer", record.name()),
+                 "start it (`ark up` on its host)");
+    }
+    member.set_capacity_bytes(store.heartbeat->capacity_bytes());
+    member.set_used_bytes(store.heartbeat->used_bytes());
+    for (const std::string& problem : store.heartbeat->problems()) {
+      Add(v1::HEALTH_DEGRADED, "store", fmt::format("store '{}': {}", record.name(), problem),
+          "see the store's log");
+    }
+    AddWorkOf("store", record.name(), *store.heartbeat);
+  }
+
+  template <typename Heartbeat>
+  void AddWorkOf(const char* role, const std::string& name, const Heartbeat& heartbeat) {
+    if (heartbeat.revision() < leader_.work_revision()) {
+      status_.add_work(fmt::format("{} '{}' has yet to see the last change", role, name));
+    }
+    for (const std::string& work : heartbeat.work()) {
+      status_.add_work(fmt::format("{} '{}': {}", role, name, work));
+    }
+  }
+
+  void CheckCluster() {
+    const ManagerOptions& options = leader_.options();
+    if (records_.pools.empty()) {
+      const bool coming = options.default_pool_devices != 0 && records_.head.last_pool() == 0;
+      Add(v1::HEALTH_UNAVAILABLE, "no-pool", "the cluster has no pool, so it can hold no volume",
+          coming ? fmt::format("one is made once {} have started",
+                               Count(options.default_pool_devices, "chunk server"))
+                 : "add devices with `ark device add`, then run `ark pool create`");
+    }
+    if (records_.stores.size() < options.expected_stores) {
+      Add(v1::HEALTH_DEGRADED, "stores-missing",
+          fmt::format("only {} of {} have ever started", records_.stores.size(),
+                      Count(options.expected_stores, "store")),
+          "start the others");
+    }
+    const v1::ScrubRecord& scrub = records_.head.scrub();
+    if (scrub.lost_blocks() > 0) {
+      Add(v1::HEALTH_DEGRADED, "blocks-lost",
+          fmt::format("the last scrub found no intact copy of {}",
+                      Count(scrub.lost_blocks(), "block")),
+          "restore the affected volumes, then run `ark scrub --wait`");
+    }
+    if (records_.head.settings().repair_paused()) {
+      Add(v1::HEALTH_OK, "repair-paused", "rebalancing, scrubbing and most repair are paused",
+          "run `ark rebalance resume`");
+    }
+    if (scrub.started() > scrub.finished()) status_.add_work("a scrub is running");
+    if (leader_.upkeep_pending()) status_.add_work("the manager is acting on the last change");
+  }
+
+  const Leader& leader_;
+  const Records& records_;
+  v1::ClusterStatus status_;
+  std::multimap<v1::ClusterHealth, v1::ClusterProblem, std::greater<>> problems_;
+};
+
+// What a member last said that the group holds, whatever its epoch was then.
+std::uint64_t StoredBytes(const Leader& leader, GroupKey key, const Group& group) {
+  for (const ServerId server : group.in_sync) {
+    const auto& report = leader.health().at(server).report;
+    if (!report) continue;
+    const auto found = std::ranges::lower_bound(report->groups, key, {}, &GroupReport::group);
+    if (found != report->groups.end() && found->group == key) return found->stored_bytes;
+  }
+  return 0;
+}
+
+v1::PoolInfo Describe(const Leader& leader, const Pool& pool) {
+  v1::PoolInfo info;
+  *info.mutable_record() = leader.records().pools.at(pool.id.value);
+  info.set_groups(static_cast<std::uint32_t>(pool.groups.size()));
+  for (const auto& [name, id] : leader.records().volume_ids) {
+    if (PoolOf(VolumeId(id)) == pool.id) info.set_volumes(info.volumes() + 1);
+  }
+  std::map<ServerId, std::uint64_t> groups;
+  for (std::uint32_t index = 0; index < pool.groups.size(); ++index) {
+    const Group& group = pool.groups[index];
+    info.set_stored_bytes(info.stored_bytes() + StoredBytes(leader, {pool.id, index}, group));
+    for (const ServerId server : group.target) ++groups[server];
+  }
+  std::optional<std::uint64_t> per_group;
+  for (const auto& [server, count] : groups) {
+    const auto& report = leader.health().at(server).report;
+    if (!report) continue;
+    const std::uint64_t free =
+        report->capacity_bytes - std::min(report->capacity_bytes, report->used_bytes);
+    per_group = std::min(per_group.value_or(UINT64_MAX), free / count);
+  }
+  info.set_available_bytes(per_group.value_or(0) * pool.groups.size());
+  return info;
+}
+
+struct Traffic {
+  std::uint64_t in = 0;
+  std::uint64_t out = 0;
+};
+
+void AddMoves(const Leader& leader, const Pool& pool, v1::Rebalance& plan,
+              std::map<ServerId, Traffic>& traffic) {
+  for (std::uint32_t index = 0; index < pool.groups.size(); ++index) {
+    const Group& group = pool.groups[index];
+    if (group.in_sync.size() < pool.replicas) plan.set_groups_degraded(plan.groups_degraded() + 1);
+    if (std::ranges::is_permutation(group.in_sync, group.target)) continue;
+    plan.set_groups_left(plan.groups_left() + 1);
+    const std::uint64_t stored = StoredBytes(leader, {pool.id, index}, group);
+    const GroupReport* report = leader.health().CurrentReport({pool.id, index}, group);
+    for (const ServerId server : group.target) {
+      if (Has(group.in_sync, server)) continue;
+      const bool measured = report != nullptr && report->active && Has(group.joining, server);
+      const std::uint64_t bytes = measured ? report->missing_bytes / group.joining.size() : stored;
+      traffic[server].in += bytes;
+      plan.set_bytes_left(plan.bytes_left() + bytes);
+    }
+    for (const ServerId server : group.in_sync) {
+      if (!Has(group.target, server)) traffic[server].out += stored;
+    }
+  }
+}
+
+Task<> Settle(Task<Status> check, std::optional<Status>& outcome, WaitQueue& done) {
+  outcome = co_await check;
+  done.WakeAll();
+}
+
+}  // namespace
+
+Task<Result<v1::ClusterStatus>> Manager::GetStatus(v1::Nothing /*request*/) {
+  ARK_CO_ASSIGN(const auto leader, AsLeader());
+  // Asks etcd afresh, or the status would stay green for seconds after its death.
+  std::optional<Status> etcd;
+  WaitQueue answered(loop_);
+  const Task<> asking = Settle(CheckStillElected(), etcd, answered);
+  if (!etcd) co_await answered.WaitFor(kEtcdPatience);
+  if (!etcd) etcd = Error(ErrorCode::kTimedOut, "etcd is not answering");
+  if (etcd->Is(ErrorCode::kStale)) leader->Resign(etcd->error());
+  if (!leader->standing())
+    co_return Error(ErrorCode::kBehind, leader->standing().error().message());
+  co_return Diagnosis(*leader).Make(*etcd);
+}
+
+Result<v1::Topology> Manager::GetTopology(const v1::GetTopologyRequest& /*request*/) const {
+  ARK_ASSIGN(const auto leader, AsLeader());
+  const Records& records = leader->records();
+  v1::Topology topology;
+  for (const auto& [id, facts] : Survey(*leader)) {
+    v1::DeviceInfo& info = *topology.add_devices();
+    *info.mutable_record() = records.devices.at(id);
+    info.set_state(StateOf(info.record(), facts));
+    info.set_capacity_bytes(facts.capacity);
+    info.set_used_bytes(facts.used);
+    info.set_groups(facts.groups);
+  }
+  for (const Pool& pool : records.map->pools) {
+    *topology.add_pools() = Describe(*leader, pool);
+    topology.set_groups(topology.groups() + static_cast<std::uint32_t>(pool.groups.size()));
+  }
+  *topology.mutable_scrub() = records.head.scrub();
+  topology.set_scrubbed_groups(static_cast<std::uint32_t>(leader->upkeep().scrubbed_groups()));
+  return topology;
+}
+
+Result<v1::Rebalance> Manager::GetRebalance(const v1::GetRebalanceRequest& request) const {
+  ARK_ASSIGN(const auto leader, AsLeader());
+  const Records& records = leader->records();
+  auto devices = records.devices;
+  for (const std::string& text : request.drain()) {
+    ARK_ASSIGN(const v1::DeviceRecord device, records.FindDevice(text));
+    devices[device.id()].set_draining(true);
+  }
+  v1::Rebalance plan;
+  *plan.mutable_settings() = records.head.settings();
+  std::map<ServerId, Traffic> traffic;
+  for (Pool pool : records.map->pools) {
+    if (!request.drain().empty() || leader->upkeep_pending()) {
+      Place(pool, CandidatesOf(devices, records.pools.at(pool.id.value)));
+    }
+    AddMoves(*leader, pool, plan, traffic);
+  }
+  for (const auto& [id, device] : devices) {
+    v1::DeviceTraffic sum;
+    sum.set_device(id);
+    sum.set_name(DeviceLabel(device));
+    for (const v1::ServerRecord& server : device.servers()) {
+      sum.set_bytes_in(sum.bytes_in() + traffic[ServerId(server.id())].in);
+      sum.set_bytes_out(sum.bytes_out() + traffic[ServerId(server.id())].out);
+    }
+    if (sum.bytes_in() + sum.bytes_out() > 0) *plan.add_devices() = sum;
+  }
+  double rate = 0;
+  for (const auto& [server, entry] : leader->health().entries()) {
+    if (entry.up) rate += entry.repair_rate;
+  }
+  plan.set_bytes_per_second(static_cast<std::uint64_t>(rate));
+  return plan;
+}
+
+}  // namespace ark

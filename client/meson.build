@@ -5,5 +5,6 @@ block_dep = declare_dependency(
 
 subdir('chunk')
 subdir('point')
+subdir('restoring')
 subdir('attach')
 subdir('api')

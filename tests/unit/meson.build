@@ -1,3 +1,3 @@
-foreach area : ['core', 'engine', 'manager', 'store', 'agent', 'cli', 'api']
+foreach area : ['core', 'engine', 'manager', 'store', 'agent', 'cli', 'api', 'restoring']
   subdir(area)
 endforeach

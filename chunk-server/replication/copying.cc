@@ -13,7 +13,11 @@ Task<Result<Blocks>> Fetch(Term& term, Term::Member* source, ShardKey key, Block
     if (term.context.state->IsDeleted(key.volume)) {
       co_return Error(ErrorCode::kNotFound, "the volume has been removed");
     }
-    co_return co_await term.context.local.Read(key, range.first, range.count);
+    Blocks blocks = co_await term.context.local.Read(key, range.first, range.count);
+    // A failed device reads as damage, and must not spread it.
+    if (term.context.local.failure())
+      co_return Error(ErrorCode::kUnavailable, "the device has failed");
+    co_return blocks;
   }
   ARK_CO_ASSIGN(Frame reply,
                 co_await term.Ask(*source, Lane::kRepair, Op::kFetch, key, BytesOf(range)));
@@ -71,8 +75,6 @@ Task<Result<CheckedBlocks>> ReadChecked(Term& term, Term::Member* source, ShardK
   checked.lost = checked.blocks.CountDamaged();
   if (checked.lost == 0) co_return checked;
   ARK_CO_TRY(co_await Mend(term, source, key, range, checked));
-  // A failed device reads as damage, and must not spread it.
-  if (checked.lost > 0) ARK_CO_TRY(term.Check());
   co_return checked;
 }
 

@@ -39,7 +39,7 @@ class LocalCopy::Busy {
 
 LocalCopy::LocalCopy(Loop& loop, Engine& engine, std::function<void()> on_trouble)
     : engine_(engine),
-      on_trouble_(std::move(on_trouble)),
+      on_trouble_(loop, std::move(on_trouble)),
       reserve_bytes_(ReserveOf(engine.capacity_bytes())),
       watchdog_(loop, [this] { CheckProgress(); }) {}
 
@@ -54,8 +54,7 @@ Task<Status> LocalCopy::Watched(Task<Status> change) {
 }
 
 Task<Blocks> LocalCopy::Read(ShardKey key, std::uint32_t first_block, std::uint32_t block_count) {
-  Task<Result<Blocks>> reading = engine_.Read(key, first_block, block_count);
-  Blocks unreadable{.infos = engine_.Describe(key, first_block, block_count)};
+  const Task<Result<Blocks>> reading = engine_.Read(key, first_block, block_count);
   std::optional<Busy> busy;
   if (reading.running()) busy.emplace(*this, reads_);
   Result<Blocks> blocks = co_await reading;
@@ -65,10 +64,26 @@ Task<Blocks> LocalCopy::Read(ShardKey key, std::uint32_t first_block, std::uint3
   }
   Log(LogLevel::kWarning, "reading shard {} of volume {:x}: {}", key.index, key.volume.value,
       blocks.error().message());
-  if (++read_errors_in_a_row_ >= kReadErrorsMax) Fail(blocks.error());
-  const auto count = std::ranges::count(unreadable.info(), BlockState::kData, &BlockInfo::state);
-  unreadable.data = Buffer::Zeroed(static_cast<std::size_t>(count) * kBlockBytes);
-  co_return unreadable;
+  co_return co_await Salvage(key, first_block, engine_.Describe(key, first_block, block_count));
+}
+
+// One bad sector must not cost its neighbours. Should a block change meanwhile, it fails its old
+// checksum and is no worse than unreadable.
+Task<Blocks> LocalCopy::Salvage(ShardKey key, std::uint32_t first_block, Buffer infos) {
+  Blocks blocks{.infos = std::move(infos)};
+  const auto count = std::ranges::count(blocks.info(), BlockState::kData, &BlockInfo::state);
+  blocks.data = Buffer::Zeroed(static_cast<std::size_t>(count) * kBlockBytes);
+  std::byte* next = blocks.data.data();
+  for (std::uint32_t index = 0; index < blocks.info().size() && !failure_; ++index) {
+    if (blocks.info()[index].state != BlockState::kData) continue;
+    const Result<Blocks> one = co_await engine_.Read(key, first_block + index, 1);
+    reads_.checks_without_progress = 0;
+    if (one) std::ranges::copy(one->data.bytes(), next);
+    next += kBlockBytes;
+    read_errors_in_a_row_ = one ? 0 : read_errors_in_a_row_ + 1;
+    if (read_errors_in_a_row_ >= kReadErrorsMax) Fail(one.error());
+  }
+  co_return blocks;
 }
 
 std::uint64_t LocalCopy::free_bytes() const {
@@ -83,7 +98,7 @@ void LocalCopy::Fail(const Error& why) {
   if (failure_) return;
   Log(LogLevel::kError, "the device has failed: {}", why.message());
   failure_ = why.message();
-  on_trouble_();
+  on_trouble_.Schedule();
 }
 
 void LocalCopy::CheckProgress() {
@@ -95,7 +110,7 @@ void LocalCopy::CheckProgress() {
   }
   if (std::exchange(stalled_, stalled) == stalled) return;
   Log(LogLevel::kWarning, "the device {}", stalled ? "hangs" : "answers again");
-  on_trouble_();
+  on_trouble_.Schedule();
 }
 
 }  // namespace ark

@@ -12,7 +12,7 @@ namespace ark {
 // space held back from guests.
 class LocalCopy {
  public:
-  // `on_trouble` is called when the device fails, and when it starts or stops hanging.
+  // `on_trouble` is called from the loop when the device fails, and starts or stops hanging.
   LocalCopy(Loop& loop, Engine& engine, std::function<void()> on_trouble);
 
   const Engine& index() const { return engine_; }
@@ -37,11 +37,12 @@ class LocalCopy {
   class Busy;
 
   Task<Status> Watched(Task<Status> change);
+  Task<Blocks> Salvage(ShardKey key, std::uint32_t first_block, Buffer infos);
   void Fail(const Error& why);
   void CheckProgress();
 
   Engine& engine_;
-  std::function<void()> on_trouble_;
+  Deferred on_trouble_;
   std::uint64_t reserve_bytes_;
   std::optional<std::string> failure_;
   int read_errors_in_a_row_ = 0;

@@ -12,7 +12,7 @@ api_library = static_library(
 libark = shared_library(
   'ark',
   link_whole: api_library,
-  dependencies: get_variable('client_dep', disabler()),
+  dependencies: client_dep,
   link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'libark.map',
   link_depends: 'libark.map',
   version: '1.0.0',

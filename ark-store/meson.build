@@ -1,0 +1,40 @@
+manifest_pb = custom_target(
+  input: 'manifest.proto',
+  output: ['manifest.pb.cc', 'manifest.pb.h'],
+  command: protoc_command,
+)
+
+# All of the logic, without gRPC: the daemon, the simulator and `ark --store-dir` share it.
+store_needs = [store_messages_dep, wire_dep]
+store_dep = declare_dependency(
+  sources: manifest_pb[1],
+  dependencies: store_needs,
+  link_with: static_library(
+    'store',
+    'files.cc',
+    'mend.cc',
+    'merge.cc',
+    'point_server.cc',
+    'readings.cc',
+    'retention.cc',
+    'segment.cc',
+    'shelf.cc',
+    'store.cc',
+    'store_folder.cc',
+    'stream_state.cc',
+    'table.cc',
+    'twin_file.cc',
+    'view.cc',
+    'volume_history.cc',
+    manifest_pb,
+    dependencies: store_needs,
+  ),
+)
+
+ark_store = executable(
+  'ark-store',
+  'daemon.cc',
+  'main.cc',
+  dependencies: [store_dep, history_dep, daemon_dep, dependency('CLI11')],
+  install: true,
+)

@@ -52,6 +52,7 @@ struct Timeline {
   std::vector<TimelineHold> holds{};
   std::vector<TimelineActivity> activity{};
   std::uint64_t stored_bytes = 0;  // Of one copy.
+  Duration lock{};
   // These describe the newest of the volumes.
   VolumeFacts facts{};
   std::uint64_t size = 0;
@@ -61,7 +62,7 @@ struct Timeline {
   std::vector<std::string> warnings{};
 };
 
-// Every call blocks, asks all stores at once, and does without those that do not answer.
+// Every call blocks, and does without the stores that do not answer.
 //
 // `live` is the manager's record of the volume that has the name now, read just before the call.
 // Without it (the manager is away, or the volume was removed) the answers are as true, but a
@@ -70,9 +71,10 @@ class HistoryClient {
  public:
   using Live = std::optional<VolumeFacts>;
 
+  // Asks these one after the other, on the calling thread.
   explicit HistoryClient(std::vector<std::shared_ptr<StoreApi>> stores)
       : stores_(std::move(stores)) {}
-  // By their gRPC addresses.
+  // Asks the stores at these gRPC addresses, all at once.
   static HistoryClient Connect(const std::vector<std::string>& addresses);
 
   // One for each name that has a history, without activity.
@@ -87,8 +89,23 @@ class HistoryClient {
   Status WaitForStamp(const VolumeFacts& live, Stamp stamp, Duration limit,
                       bool everywhere = false) const;
 
+  // These four act at every home that answers, and need one in each lane. An existing snapshot's
+  // name is kExists, and an unknown snapshot or hold kNotFound.
+  //
+  // Waits until `time` is a point, and names it. Give all disks of a group the same time, in whole
+  // microseconds. After a failure there is no such snapshot.
+  Status CreateSnapshot(const VolumeFacts& live, const std::string& snapshot, WallTime time,
+                        Duration limit) const;
+  Status RemoveSnapshot(const std::string& name, const std::string& snapshot) const;
+  Status CreateHold(const std::string& name, const TimelineHold& hold, const Live& live) const;
+  Status ReleaseHold(const std::string& name, const std::string& tag) const;
+
+  // Ascending ranges outside which two points of one volume are the same.
+  Result<std::vector<ByteRange>> Diff(const PointDescriptor& a, const PointDescriptor& b) const;
+
  private:
   std::vector<std::shared_ptr<StoreApi>> stores_;
+  bool remote_ = false;
 };
 
 }  // namespace ark

@@ -10,4 +10,34 @@ batch_dep = declare_dependency(
   link_with: static_library('batch', 'batch.cc', dependencies: batch_needs),
 )
 
-history_dep = declare_dependency(dependencies: [batch_dep, point_format_dep])
+store_pb = custom_target(
+  input: 'store.proto',
+  output: ['store.pb.cc', 'store.pb.h'],
+  command: protoc_command,
+)
+# The messages without gRPC, for the store's logic.
+store_messages_needs = [batch_dep, point_format_dep, protobuf_dep, text_dep]
+store_messages_dep = declare_dependency(
+  sources: store_pb[1],
+  dependencies: store_messages_needs,
+  link_with: static_library(
+    'store-messages',
+    'messages.cc',
+    'policy.cc',
+    store_pb,
+    dependencies: store_messages_needs,
+  ),
+)
+
+history_needs = [store_messages_dep, control_dep]
+history_dep = declare_dependency(
+  dependencies: history_needs,
+  link_with: static_library(
+    'history',
+    'cluster_history.cc',
+    'history.cc',
+    'store_client.cc',
+    'survey.cc',
+    dependencies: history_needs,
+  ),
+)

@@ -37,11 +37,12 @@ struct VolumeFacts {
   // history is sealed in that epoch, nothing changed until then: this is how a detached volume
   // stays restorable up to now.
   WallTime as_of{};
-  std::uint64_t revision = 0;  // Of the record. The highest decides the name, policy and lock.
-  std::string policy{};        // As for `ark policy set --keep`. Empty is the default.
-  Duration lock{};             // A store keeps the longest that it ever saw.
-  std::uint32_t lanes = 1;     // Fixed for the volume's life.
-  bool removed = false;
+  std::uint64_t revision = 0;      // Of the record. The highest decides the name and policy.
+  std::string policy{};            // As for `ark policy set --keep`. Empty is the default.
+  std::uint64_t created_size = 0;  // Zero means `size`.
+  std::uint32_t lanes = 1;         // Fixed for the volume's life.
+  WallTime removed{};              // Zero while it exists.
+  bool staged = false;             // Its name is made up: it is still being imported.
 };
 
 // Where a history stands.

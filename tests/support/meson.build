@@ -11,3 +11,8 @@ fake_etcd_dep = declare_dependency(
   dependencies: base_dep,
   link_with: static_library('fake-etcd', '../sim/fake_etcd.cc', dependencies: base_dep),
 )
+
+memory_folder_dep = declare_dependency(
+  dependencies: base_dep,
+  link_with: static_library('memory-folder', '../sim/memory_folder.cc', dependencies: base_dep),
+)

@@ -1,0 +1,302 @@
+#include "ark-store/daemon.h"
+
+#include <algorithm>
+#include <condition_variable>
+#include <thread>
+
+#include "ark-store/point_server.h"
+#include "ark-store/store_folder.h"
+#include "base/epoll_reactor.h"
+#include "base/log.h"
+#include "base/mailbox.h"
+#include "base/tcp.h"
+#include "proto/control/manager_client.h"
+#include "proto/control/manager_link.h"
+#include "proto/history/cluster_history.h"
+#include "proto/history/messages.h"
+#include "proto/history/policy.h"
+#include "proto/history/store_client.h"
+
+namespace ark {
+namespace {
+
+constexpr Duration kRegisterPeriod = 100ms;
+constexpr Duration kManagerLimit = 2s;
+constexpr Duration kCatalogLimit = 1s;
+constexpr Duration kUpkeepPeriod = 1s;
+constexpr Duration kHealPeriod = 2s;
+constexpr Duration kConfirmPeriodMax = 30s;
+// Merging rests this many times as long as it works, unless space is short.
+constexpr int kMergeRestFactor = 3;
+
+class StoreDaemon {
+ public:
+  StoreDaemon(const StoreDaemonOptions& options, Store& store, Reactor& reactor)
+      : options_(options),
+        store_(store),
+        reactor_(reactor),
+        network_(reactor),
+        mailbox_(reactor),
+        points_(reactor, store) {}
+
+  Status Start(const std::string& uuid) {
+    v1::StoreRecord record;
+    ARK_ASSIGN(*record.mutable_data_address(), points_.Listen(network_, options_.data_address));
+    store_.set_data_address(record.data_address());
+    store_.set_connector(ConnectStore);
+    AddMethods();
+    ARK_ASSIGN(*record.mutable_rpc_address(), server_->Start(options_.rpc_address));
+    Log(LogLevel::kInfo, "serving {} at {}, and points at {}", options_.folder,
+        record.rpc_address(), record.data_address());
+    record.set_uuid(uuid);
+    record.set_name(options_.name);
+    record.set_host(options_.host);
+    record.set_path(options_.folder);
+
+    threads_.emplace_back([this] { reactor_.RunUntil([this] { return points_stopped_; }); });
+    threads_.emplace_back([this] { Pulse(); });
+    threads_.emplace_back([this] { Merge(); });
+    threads_.emplace_back([this] { Heal(); });
+    if (!options_.managers.empty()) {
+      manager_ = std::make_unique<ManagerClient>(options_.managers);
+    } else if (!options_.ark_dir.empty()) {
+      manager_ = std::make_unique<ManagerClient>(options_.ark_dir);
+    }
+    if (manager_ != nullptr) threads_.emplace_back([this, record] { FollowManager(record); });
+    return {};
+  }
+
+  void Stop() {
+    store_.Stop();
+    {
+      const std::scoped_lock lock(mutex_);
+      stopping_ = true;
+    }
+    changed_.notify_all();
+    mailbox_.Post([this] { points_stopped_ = true; });
+    server_.reset();
+    for (std::thread& thread : threads_) thread.join();
+    link_.reset();
+    store_.Flush();
+  }
+
+ private:
+  // False once the daemon is stopping.
+  bool Rest(Duration time) {
+    std::unique_lock lock(mutex_);
+    return !changed_.wait_for(lock, time, [this] { return stopping_; });
+  }
+
+  void AddMethods() {
+    using Position = Result<spb::Position>;
+    server_->AddUnary<spb::OpenRequest>(store_rpc::kOpen, [this](const auto& request) -> Position {
+      // Ports get reused.
+      if (const ClusterId own = cluster_;
+          own.value != 0 && own.value != request.facts().cluster()) {
+        return Error(ErrorCode::kUnavailable, "this store belongs to another cluster");
+      }
+      ARK_ASSIGN(const auto position, store_.Open(FromMessage(request.facts()), request.lane()));
+      return ToMessage(position);
+    });
+    server_->AddStream(store_rpc::kAppend, [this](RpcStream& call) { return Append(call); });
+    server_->AddUnary<spb::QueryRequest>(store_rpc::kQuery,
+                                         [this](const auto& request) { return Query(request); });
+    server_->AddUnary<spb::KeepRequest>(store_rpc::kKeep,
+                                        [this](const auto& request) -> Result<spb::Done> {
+                                          ARK_TRY(store_.Keep(request));
+                                          return spb::Done();
+                                        });
+    server_->AddUnary<spb::VerifyRequest>(
+        store_rpc::kVerify, [this](const auto& request) { return store_.Verify(request); });
+    server_->AddUnary<spb::DiffRequest>(
+        store_rpc::kDiff, [this](const auto& request) { return store_.Diff(request); });
+    server_->AddUnary<spb::FetchRequest>(
+        store_rpc::kFetch, [this](const auto& request) { return store_.Fetch(request); });
+  }
+
+  Status Append(RpcStream& call) {
+    spb::AppendRequest request;
+    if (!call.Read(request)) return Error(ErrorCode::kInvalid, "the request is malformed");
+    std::vector<std::string> batches;
+    for (std::string& batch : *request.mutable_batches()) batches.push_back(std::move(batch));
+    ARK_ASSIGN(const auto position,
+               store_.Append(FromMessage(request.key()), request.serial(), batches));
+    call.Write(ToMessage(position));
+    return {};
+  }
+
+  Result<spb::QueryReply> Query(const spb::QueryRequest& request) {
+    ARK_ASSIGN(spb::QueryReply reply, store_.Query(request));
+    if (request.facts().empty()) return reply;
+    const spb::Facts& facts = request.facts(0);
+    if (std::ranges::any_of(reply.histories(), [&](const spb::History& history) {
+          return KeyOf(history.facts(), 0) == KeyOf(facts, 0);
+        })) {
+      return reply;
+    }
+    // The caller may have heard of a new volume before this store has.
+    std::unique_lock lock(mutex_);
+    changed_.wait_for(lock, kCatalogLimit,
+                      [&] { return stopping_ || revision_ >= facts.revision(); });
+    lock.unlock();
+    return store_.Query(request);
+  }
+
+  void Pulse() {
+    do {
+      store_.Tick();
+      SendHeartbeat();
+    } while (Rest(kMemberHeartbeatInterval));
+  }
+
+  void SendHeartbeat() {
+    const StoreHealth health = store_.Health();
+    v1::StoreHeartbeat heartbeat;
+    heartbeat.set_capacity_bytes(health.capacity_bytes);
+    heartbeat.set_used_bytes(health.used_bytes);
+    for (const std::string& problem : health.problems) heartbeat.add_problems(problem);
+    for (const std::string& work : health.work) heartbeat.add_work(work);
+    const std::scoped_lock lock(mutex_);
+    heartbeat.set_store(id_);
+    heartbeat.set_revision(revision_);
+    if (link_ != nullptr) link_->Send(heartbeat);
+  }
+
+  void Merge() {
+    Duration rest{};
+    while (Rest(rest)) {
+      const BootTime start = SystemClock().Now();
+      const bool worked = store_.MergeStep();
+      const Duration took = SystemClock().Now() - start;
+      rest = !worked ? kUpkeepPeriod : took * (store_.tight() ? 0 : kMergeRestFactor);
+    }
+  }
+
+  void Heal() {
+    while (Rest(kHealPeriod)) {
+      std::unique_lock lock(mutex_);
+      // Without a catalog, it cannot know that there is nobody to ask.
+      if (manager_ != nullptr && revision_ == 0) continue;
+      Store::Peers peers;
+      for (const auto& [address, peer] : peers_) peers.push_back(peer);
+      lock.unlock();
+      store_.Heal(peers);
+    }
+  }
+
+  void FollowManager(const v1::StoreRecord& record) {
+    v1::RegisterStoreRequest request;
+    request.set_request_id(NewRequestId());
+    *request.mutable_store() = record;
+    std::string complaint;
+    for (Duration pause = 10ms;; pause = std::min(2 * pause, kRegisterPeriod)) {
+      const auto registered = manager_->Call(manager_rpc::kRegisterStore, request, kManagerLimit);
+      if (registered) {
+        const std::scoped_lock lock(mutex_);
+        id_ = registered->store();
+        cluster_ = ClusterId(registered->cluster());
+        link_ = std::make_unique<StoreLink>(*manager_,
+                                            [this](const auto& catalog) { OnCatalog(catalog); });
+        break;
+      }
+      if (std::exchange(complaint, registered.error().message()) != complaint) {
+        Log(LogLevel::kWarning, "not registered yet: {}", complaint);
+      }
+      if (!Rest(pause)) return;
+    }
+    SendHeartbeat();
+    for (BootTime confirmed = SystemClock().Now(); Rest(kUpkeepPeriod);) {
+      if (SystemClock().Now() - confirmed < confirm_period_.load()) continue;
+      confirmed = SystemClock().Now();
+      ConfirmDetached();
+    }
+  }
+
+  // A pushed catalog may be old, so only an answer shows that detached volumes are still unchanged.
+  void ConfirmDetached() {
+    const WallTime asked = SystemClock().WallNow();
+    const auto list = manager_->Call(manager_rpc::kListVolumes, {}, kManagerLimit);
+    if (!list) return;
+    for (const v1::VolumeRecord& volume : list->volumes()) {
+      (void)store_.Learn(FactsOf(volume, cluster_, asked));
+    }
+  }
+
+  Status TakeVolume(const v1::VolumeRecord& volume, ClusterId cluster) {
+    const VolumeFacts facts = FactsOf(volume, cluster, {});
+    for (int lane = 0; lane < volume.lanes_size(); ++lane) {
+      if (volume.protect() && volume.removed_ns() == 0 &&
+          std::ranges::count(volume.lanes(lane).stores(), id_) > 0) {
+        ARK_TRY(store_.Open(facts, static_cast<std::uint32_t>(lane)));
+      }
+    }
+    return store_.Learn(facts);
+  }
+
+  void OnCatalog(const v1::Catalog& catalog) {
+    Duration confirm_period = kConfirmPeriodMax;
+    for (const v1::VolumeRecord& volume : catalog.volumes()) {
+      if (const auto policy = ParsePolicy(volume.retention()); policy && volume.removed_ns() == 0) {
+        confirm_period = std::min(confirm_period, policy->continuous / 8);
+      }
+      std::uint64_t& taken = volume_revisions_[volume.id()];
+      if (taken == volume.revision()) continue;
+      if (const Status done = TakeVolume(volume, ClusterId(catalog.cluster()))) {
+        taken = volume.revision();
+      } else {
+        Log(LogLevel::kWarning, "volume '{}': {}", volume.name(), done.error().message());
+      }
+    }
+    confirm_period_ = confirm_period;
+    {
+      const std::scoped_lock lock(mutex_);
+      revision_ = catalog.revision();
+      auto known = std::exchange(peers_, {});
+      for (const v1::StoreRecord& store : catalog.stores()) {
+        if (store.id() == id_) continue;
+        auto& peer = peers_[store.rpc_address()] = known[store.rpc_address()];
+        if (peer == nullptr) peer = ConnectStore(store.rpc_address());
+      }
+    }
+    changed_.notify_all();
+  }
+
+  const StoreDaemonOptions& options_;
+  Store& store_;
+  Reactor& reactor_;
+  TcpNetwork network_;
+  Mailbox mailbox_;
+  PointServer points_;
+  bool points_stopped_ = false;  // Of the reactor's thread.
+  std::unique_ptr<RpcServer> server_ = RpcServer::Create();
+  std::unique_ptr<ManagerClient> manager_;
+  std::atomic<ClusterId> cluster_;
+  std::atomic<Duration> confirm_period_ = kConfirmPeriodMax;
+  std::map<std::uint64_t, std::uint64_t> volume_revisions_;  // Of the link's thread.
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  bool stopping_ = false;
+  std::uint32_t id_ = 0;        // Set once, before there is a link.
+  std::uint64_t revision_ = 0;  // Of the last catalog.
+  std::map<std::string, std::shared_ptr<StoreApi>> peers_;
+  std::unique_ptr<StoreLink> link_;
+  std::vector<std::thread> threads_;
+};
+
+}  // namespace
+
+Status RunStoreDaemon(const StoreDaemonOptions& options, const std::function<void()>& wait) {
+  ARK_ASSIGN(StoreFolder folder,
+             OpenStoreFolder(options.folder, FolderAccess::kOwn, options.layer_folder));
+  folder.options.quota_bytes = options.quota_bytes;
+  ARK_ASSIGN(const auto store, Store::Load(folder.options));
+  ARK_ASSIGN(const auto reactor, EpollReactor::Create());
+  StoreDaemon daemon(options, *store, *reactor);
+  ARK_TRY(daemon.Start(folder.uuid));
+  wait();
+  daemon.Stop();
+  return {};
+}
+
+}  // namespace ark

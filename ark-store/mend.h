@@ -1,0 +1,32 @@
+#pragma once
+
+// Checking every stored byte, and mending from the other stores.
+
+#include <atomic>
+#include <memory>
+#include <vector>
+
+#include "ark-store/volume_history.h"
+
+namespace ark {
+
+struct MendContext {
+  const std::vector<std::shared_ptr<StoreApi>>& peers;
+  const std::atomic<bool>& stopping;
+  // Whether to give up records behind damage in the open segment that no peer can replace.
+  bool may_cut = false;
+};
+
+// These two require the history's upkeep mutex.
+// A damaged piece is rebuilt from a peer's bytes, and written only if it then has its old checksum.
+// For any other damage, the history is replaced with a checked copy of a peer's.
+void VerifyHistory(VolumeHistory& history, const MendContext& context, spb::VerifyReply& report);
+// Does what needs no operator: fetches a past that only a peer holds, and verifies the history when
+// it is suspect or its turn has come.
+void HealHistory(VolumeHistory& history, const MendContext& context);
+
+// Makes a history whose manifest is lost anew from a peer's, or returns null.
+std::shared_ptr<VolumeHistory> RecreateHistory(Shelf& shelf, const HistoryKey& key,
+                                               const MendContext& context);
+
+}  // namespace ark

@@ -1,0 +1,141 @@
+#include "ark-store/point_server.h"
+
+#include <deque>
+
+#include "proto/channel.h"
+
+namespace ark {
+namespace {
+
+constexpr std::size_t kConnectionsMax = 4096;
+constexpr std::size_t kOpenPointsMax = 64;  // For each connection.
+// A caller that does not read its replies is not served, and then not listened to.
+constexpr std::size_t kUnsentBytesMax = 8 * kMiB;
+constexpr std::size_t kQueuedRequestsMax = 256;
+
+}  // namespace
+
+class PointServer::Connection final : private Channel::Handler {
+ public:
+  Connection(PointServer& server, std::unique_ptr<Stream> stream)
+      : server_(server),
+        work_(server.loop_, [this] { Work(); }),
+        channel_(std::move(stream), *this, kRequestMetaBytesMax) {}
+
+  bool closed() const { return closed_; }
+
+ private:
+  void OnFrame(Frame frame) override {
+    frame.data = {};  // No request has any.
+    queue_.push_back(std::move(frame));
+    if (queue_.size() >= kQueuedRequestsMax) channel_.SetPaused(true);
+    if (!work_.running()) work_.Start({});
+  }
+
+  void OnClosed(const Error& /*why*/) override {
+    closed_ = true;
+    server_.sweep_.Schedule();
+  }
+
+  // A little in each turn of the loop, so that replies flow and no connection starves another.
+  void Work() {
+    const std::size_t limit = std::min(channel_.unsent_bytes() + kMiB, kUnsentBytesMax);
+    for (int served = 0; served < 32 && !queue_.empty() && channel_.unsent_bytes() < limit;
+         ++served) {
+      channel_.Reply(queue_.front().header, Answer(queue_.front()));
+      queue_.pop_front();
+    }
+    if (queue_.size() < kQueuedRequestsMax) channel_.SetPaused(false);
+    if (!queue_.empty()) work_.Start(limit == kUnsentBytesMax ? Duration(1ms) : Duration(1));
+  }
+
+  Result<Frame> Answer(const Frame& request) {
+    if (!greeted_) {
+      // A point names its cluster, and a store may hold those of several.
+      const Hello self{.cluster = request.MetaAs<Hello>().value_or(Hello{}).cluster};
+      ARK_TRY(AcceptHello(request, self));
+      greeted_ = true;
+      return FrameOf(BytesOf(self));
+    }
+    const FrameHeader& header = request.header;
+    switch (header.op) {
+      case Op::kPing:
+        return Frame{};
+      case Op::kOpenPoint:
+        return Open(request);
+      case Op::kClosePoint:
+        points_.erase(header.sequence);
+        return Frame{};
+      case Op::kRead:
+      case Op::kDescribe:
+        return Read(header);
+      case Op::kPointExtents:
+        return Extents(request);
+      default:
+        return Error(ErrorCode::kUnsupported, "a store serves only reads of points");
+    }
+  }
+
+  Result<Frame> Open(const Frame& request) {
+    ARK_ASSIGN(const auto wanted, request.MetaAs<OpenPointRequest>());
+    if (points_.size() >= kOpenPointsMax || wanted.lane >= kLanesMax) {
+      return Error(ErrorCode::kInvalid, "too many points are open, or the lane is out of bounds");
+    }
+    const HistoryKey key{wanted.cluster, wanted.volume, static_cast<std::uint32_t>(wanted.lane)};
+    ARK_ASSIGN(auto reader, server_.store_.OpenPoint(key, wanted.stamp));
+    points_[request.header.sequence] = std::move(reader);
+    return Frame{};
+  }
+
+  Result<PointReader*> ReaderFor(const FrameHeader& header, ByteRange range) {
+    const auto point = points_.find(header.sequence);
+    if (point == points_.end()) return Error(ErrorCode::kNotFound, "that point is not open");
+    if (range.length == 0 || range.length > kVolumeBytesMax ||
+        range.offset > kVolumeBytesMax - range.length) {
+      return Error(ErrorCode::kInvalid, "the range is empty, or past 64 TiB");
+    }
+    return point->second.get();
+  }
+
+  Result<Frame> Read(const FrameHeader& header) {
+    ARK_ASSIGN(PointReader * reader, ReaderFor(header, header.range()));
+    if (BlocksTouched(header.range()) * kBlockBytes > kFrameDataBytesMax) {
+      return Error(ErrorCode::kInvalid, "a read may touch at most 1 MiB of blocks");
+    }
+    ARK_ASSIGN(Blocks blocks, reader->Read(header.range()));
+    if (header.op == Op::kDescribe) blocks.data = {};
+    return Frame{.meta = std::move(blocks.infos), .data = std::move(blocks.data)};
+  }
+
+  Result<Frame> Extents(const Frame& request) {
+    ARK_ASSIGN(const auto range, request.MetaAs<ByteRange>());
+    ARK_ASSIGN(PointReader * reader, ReaderFor(request.header, range));
+    ARK_ASSIGN(const auto extents, reader->Extents(range));
+    const std::size_t count = std::min(extents.size(), kMiB / sizeof(PointExtent));
+    return FrameOf(std::as_bytes(std::span(extents).first(count)));
+  }
+
+  PointServer& server_;
+  bool greeted_ = false;
+  bool closed_ = false;
+  std::map<std::uint64_t, std::unique_ptr<PointReader>> points_;
+  std::deque<Frame> queue_;
+  Timer work_;
+  Channel channel_;
+};
+
+PointServer::PointServer(Loop& loop, Store& store)
+    : loop_(loop), store_(store), sweep_(loop, [this] {
+        connections_.remove_if([](const Connection& connection) { return connection.closed(); });
+      }) {}
+
+PointServer::~PointServer() = default;
+
+Result<std::string> PointServer::Listen(Network& network, const std::string& address) {
+  ARK_ASSIGN(listener_, network.Listen(address, [this](std::unique_ptr<Stream> stream) {
+    if (connections_.size() < kConnectionsMax) connections_.emplace_back(*this, std::move(stream));
+  }));
+  return listener_->address();
+}
+
+}  // namespace ark

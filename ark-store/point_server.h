@@ -1,0 +1,34 @@
+#pragma once
+
+#include <list>
+#include <memory>
+#include <string>
+
+#include "ark-store/store.h"
+#include "base/loop.h"
+#include "base/network.h"
+
+namespace ark {
+
+// Serves a store's points over the data-path protocol, on the loop's thread.
+class PointServer {
+ public:
+  PointServer(Loop& loop, Store& store);
+  PointServer(const PointServer&) = delete;
+  PointServer& operator=(const PointServer&) = delete;
+  ~PointServer();
+
+  // Returns the address, with the port that was chosen if 0 was asked for.
+  Result<std::string> Listen(Network& network, const std::string& address);
+
+ private:
+  class Connection;
+
+  Loop& loop_;
+  Store& store_;
+  Deferred sweep_;
+  std::list<Connection> connections_;
+  std::unique_ptr<Listener> listener_;
+};
+
+}  // namespace ark

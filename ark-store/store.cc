@@ -1,0 +1,354 @@
+#include "ark-store/store.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "ark-store/mend.h"
+#include "ark-store/merge.h"
+#include "ark-store/retention.h"
+#include "ark-store/volume_history.h"
+#include "base/log.h"
+#include "proto/history/messages.h"
+
+namespace ark {
+namespace {
+
+using Concern = VolumeHistory::Concern;
+
+// Bounds the open segments' indexes together, at about 110 MiB.
+constexpr std::size_t kIndexItemsMax = 2 * kMiB;
+constexpr std::uint64_t kFetchBytesMax = kMiB;
+constexpr std::size_t kProblemsMax = 20;
+
+class ViewReader final : public PointReader {
+ public:
+  ViewReader(View view, std::weak_ptr<VolumeHistory> history)
+      : view_(std::move(view)), history_(std::move(history)) {}
+  Result<Blocks> Read(ByteRange range) override { return Noted(view_.ReadBlocks(range)); }
+  Result<std::vector<PointExtent>> Extents(ByteRange range) override {
+    return Noted(view_.Extents(range));
+  }
+
+ private:
+  template <typename T>
+  Result<T> Noted(Result<T> result) {
+    if (const auto history = result ? nullptr : history_.lock()) history->Suspect();
+    return result;
+  }
+
+  View view_;
+  std::weak_ptr<VolumeHistory> history_;
+};
+
+Status CheckFacts(const spb::Facts& facts, std::uint32_t lane) {
+  if (facts.volume() == 0 || facts.lanes() > kLanesMax || lane >= facts.lanes() ||
+      std::max(facts.size(), facts.created_size()) > kVolumeBytesMax ||
+      (facts.size() | facts.created_size()) % kSectorBytes != 0) {
+    return Error(ErrorCode::kInvalid, "the volume's id, lanes or size are out of bounds");
+  }
+  return {};
+}
+
+Status Unchanged(spb::Manifest& /*manifest*/, const TableList& /*tables*/) { return {}; }
+
+bool IsErased(const VolumeHistory& history) {
+  bool erased = false;
+  history.Inspect([&](const spb::Manifest& manifest, const auto&) { erased = manifest.erased(); });
+  return erased;
+}
+
+}  // namespace
+
+Store::Store(StoreOptions options) : shelf_(std::move(options)) {}
+Store::~Store() = default;
+
+Result<std::unique_ptr<Store>> Store::Load(StoreOptions options) {
+  auto store = std::make_unique<Store>(std::move(options));
+  ARK_TRY(store->LoadHistories());
+  return store;
+}
+
+Status Store::LoadHistories() {
+  struct TableFile {
+    Folder* folder;
+    std::uint64_t number;
+  };
+  std::map<HistoryKey, std::vector<TableFile>> found;
+  for (const bool layers : {false, true}) {
+    if (layers && !shelf_.has_layer_folder()) continue;
+    Folder& folder = shelf_.folder(layers);
+    ARK_ASSIGN(const auto names, folder.List());
+    for (const std::string& name : names) {
+      const auto file = ParseStoreFileName(name);
+      if (!file) continue;
+      auto& tables = found[file->key];
+      if (file->table > 0) tables.push_back({&folder, file->table});
+    }
+  }
+  for (const auto& [key, tables] : found) {
+    auto history = VolumeHistory::Load(shelf_, key);
+    if (history.Is(ErrorCode::kNotFound) && tables.empty()) continue;
+    if (!history) {
+      Log(LogLevel::kError, "{}", history.error().message());
+      unreadable_.emplace(key, history.error());
+      continue;
+    }
+    if (!shelf_.read_only()) {
+      for (const TableFile& table : tables) {
+        if (!(*history)->Uses(table.number))
+          (void)table.folder->Remove(TableName(key, table.number));
+      }
+    }
+    if (!IsErased(**history)) {
+      histories_.emplace(key, std::move(*history));
+    } else if (!shelf_.read_only()) {
+      (void)TwinFile(shelf_.folder(), ManifestName(key)).Remove();
+    }
+  }
+  return {};
+}
+
+Result<std::shared_ptr<VolumeHistory>> Store::Find(const HistoryKey& key) const {
+  const std::scoped_lock lock(mutex_);
+  if (const auto found = histories_.find(key); found != histories_.end()) return found->second;
+  if (const auto found = unreadable_.find(key); found != unreadable_.end()) {
+    return Error(ErrorCode::kCorrupt, found->second.message());
+  }
+  return Error(ErrorCode::kNotFound,
+               fmt::format("this store has no history of volume {:x}", key.volume.value));
+}
+
+Store::HistoryList Store::Named(const std::string& name) const {
+  HistoryList list;
+  {
+    const std::scoped_lock lock(mutex_);
+    for (const auto& [key, history] : histories_) list.push_back(history);
+  }
+  if (!name.empty()) std::erase_if(list, [&](const auto& one) { return one->name() != name; });
+  return list;
+}
+
+Result<StreamPosition> Store::Open(const VolumeFacts& facts, std::uint32_t lane) {
+  const spb::Facts message = ToMessage(facts);
+  ARK_TRY(CheckFacts(message, lane));
+  const HistoryKey key = KeyOf(message, lane);
+  auto history = Find(key);
+  if (history.Is(ErrorCode::kNotFound)) {
+    const std::scoped_lock creating(creation_mutex_);
+    history = Find(key);
+    if (history.Is(ErrorCode::kNotFound)) {
+      ARK_ASSIGN(history, VolumeHistory::Create(shelf_, message, lane));
+      const std::scoped_lock lock(mutex_);
+      histories_.emplace(key, *history);
+    }
+  }
+  ARK_TRY(history);
+  ARK_TRY((*history)->Learn(message));
+  return (*history)->Position();
+}
+
+Status Store::Learn(const VolumeFacts& facts) {
+  const spb::Facts message = ToMessage(facts);
+  ARK_TRY(CheckFacts(message, 0));
+  for (std::uint32_t lane = 0; lane < facts.lanes; ++lane) {
+    if (const auto history = Find(KeyOf(message, lane))) ARK_TRY((*history)->Learn(message));
+  }
+  return {};
+}
+
+Result<StreamPosition> Store::Append(const HistoryKey& key, std::uint64_t serial,
+                                     std::span<const std::string> batches) {
+  ARK_ASSIGN(const auto history, Find(key));
+  return history->Append(serial, batches);
+}
+
+Result<spb::QueryReply> Store::Query(const spb::QueryRequest& request) {
+  // A store that cannot write still answers.
+  for (const spb::Facts& facts : request.facts()) (void)Learn(FromMessage(facts));
+  spb::QueryReply reply;
+  for (const auto& history : Named(request.name())) {
+    *reply.add_histories() = history->Describe(request);
+  }
+  reply.set_data_address(data_address_);
+  reply.set_used_bytes(shelf_.used_bytes());
+  reply.set_capacity_bytes(shelf_.capacity_bytes());
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [key, error] : unreadable_) reply.add_unreadable(error.message());
+  return reply;
+}
+
+Status Store::Keep(const spb::KeepRequest& request) {
+  ARK_ASSIGN(const auto history, Find(FromMessage(request.key())));
+  return history->Edit(
+      [&](spb::Manifest& manifest, const TableList&) { return ApplyKeep(manifest, request); });
+}
+
+Result<std::unique_ptr<PointReader>> Store::OpenPoint(const HistoryKey& key, Stamp stamp) {
+  ARK_ASSIGN(const auto history, Find(key));
+  ARK_ASSIGN(View view, history->OpenView(stamp));
+  return std::make_unique<ViewReader>(std::move(view), history);
+}
+
+Result<spb::DiffReply> Store::Diff(const spb::DiffRequest& request) {
+  ARK_ASSIGN(const auto history, Find(FromMessage(request.key())));
+  ARK_ASSIGN(View view,
+             history->OpenView(FromMessage(request.newer()), FromMessage(request.older())));
+  std::uint64_t offset = request.offset();
+  if (offset >= kVolumeBytesMax) return Error(ErrorCode::kInvalid, "the offset is past 64 TiB");
+  ARK_ASSIGN(const auto extents, view.Extents({offset, kVolumeBytesMax - offset}));
+  spb::DiffReply reply;
+  for (const PointExtent& extent : extents) {
+    if (static_cast<BlockState>(extent.state) != BlockState::kAbsent) {
+      spb::Range& range = *reply.add_ranges();
+      range.set_offset(offset);
+      range.set_length(extent.length);
+    }
+    offset += extent.length;
+  }
+  reply.set_next_offset(offset);
+  return reply;
+}
+
+Result<spb::FetchReply> Store::Fetch(const spb::FetchRequest& request) {
+  ARK_ASSIGN(const auto history, Find(FromMessage(request.key())));
+  const ByteRange range{request.range().offset(), request.range().length()};
+  if (range.length > kFetchBytesMax || range.offset > kVolumeBytesMax) {
+    return Error(ErrorCode::kInvalid, "the range to fetch is out of bounds");
+  }
+  spb::FetchReply reply;
+  if (request.has_manifest()) {
+    ARK_TRY(history->Edit(
+        [&](spb::Manifest& manifest, const TableList&) {
+          reply.set_data(manifest.SerializeAsString());
+          return Status();
+        },
+        true));
+    return reply;
+  }
+  const TableList tables = history->Snapshot().tables;
+  reply.mutable_data()->resize(range.length);
+  const MutableBytes into = std::as_writable_bytes(std::span(*reply.mutable_data()));
+  if (request.has_stamp()) {
+    ARK_TRY(View(tables, {}, FromMessage(request.stamp())).Read(range.offset, into));
+    return reply;
+  }
+  for (const auto& table : tables) {
+    if (table->info().number() != request.table()) continue;
+    ARK_ASSIGN(const auto file, table->file());
+    ARK_TRY(file->Read(range.offset, into));
+    return reply;
+  }
+  return Error(ErrorCode::kStale, "the table has been merged away");
+}
+
+Result<spb::VerifyReply> Store::Verify(const spb::VerifyRequest& request) {
+  Peers peers;
+  for (const std::string& address : request.peers()) {
+    if (connector_) peers.push_back(connector_(address));
+  }
+  spb::VerifyReply report;
+  RecoverUnreadable(peers, report);
+  for (const auto& history : Named(request.name())) {
+    const std::scoped_lock upkeep(history->upkeep_mutex());
+    VerifyHistory(*history, {peers, stopping_, /*may_cut=*/true}, report);
+  }
+  if (stopping_) return Error(ErrorCode::kUnavailable, "the store is stopping");
+  return report;
+}
+
+void Store::RecoverUnreadable(const Peers& peers, spb::VerifyReply& report) {
+  const std::scoped_lock creating(creation_mutex_);
+  std::unique_lock lock(mutex_);
+  const auto unreadable = unreadable_;
+  lock.unlock();
+  for (const auto& [key, error] : unreadable) {
+    // Files of a newer format are not damaged, and must be left alone.
+    const bool damaged =
+        error.code() == ErrorCode::kCorrupt || error.code() == ErrorCode::kNotFound;
+    const auto history = damaged ? RecreateHistory(shelf_, key, {peers, stopping_}) : nullptr;
+    if (history == nullptr) {
+      report.set_lost(report.lost() + 1);
+      report.add_findings("a whole history is unreadable: " + error.message());
+      continue;
+    }
+    report.set_repaired(report.repaired() + 1);
+    report.add_findings("mended from another store: " + error.message());
+    const std::scoped_lock relock(mutex_);
+    unreadable_.erase(key);
+    histories_.emplace(key, history);
+  }
+}
+
+void Store::Heal(const Peers& peers) {
+  spb::VerifyReply report;
+  RecoverUnreadable(peers, report);
+  for (const auto& history : Named()) {
+    const std::scoped_lock upkeep(history->upkeep_mutex());
+    HealHistory(*history, {peers, stopping_});
+  }
+}
+
+void Store::Tick() {
+  std::size_t items = 0;
+  std::shared_ptr<VolumeHistory> largest;
+  for (const auto& history : Named()) {
+    history->Age();
+    items += history->index_items();
+    if (largest == nullptr || history->index_items() > largest->index_items()) largest = history;
+  }
+  if (items > kIndexItemsMax) (void)largest->Edit(Unchanged, true);
+}
+
+bool Store::MergeStep() {
+  bool worked = false;
+  for (const auto& history : Named()) {
+    const std::unique_lock upkeep(history->upkeep_mutex(), std::try_to_lock);
+    if (!upkeep || stopping_ || !history->MayMerge()) continue;
+    const Result<bool> step = RetentionStep(*history);
+    history->SetTrouble(Concern::kMerging, step ? "" : "merging fails: " + step.error().message());
+    if (step.Is(ErrorCode::kCorrupt)) history->Suspect();
+    worked = worked || step.value_or(false);
+    if (IsErased(*history)) {
+      const std::scoped_lock lock(mutex_);
+      histories_.erase(history->key());
+    }
+  }
+  return worked;
+}
+
+void Store::Flush() {
+  for (const auto& history : Named()) {
+    if (const Status saved = history->Flush(); !saved) {
+      Log(LogLevel::kWarning, "{}", saved.error().message());
+    }
+  }
+}
+
+StoreHealth Store::Health() const {
+  StoreHealth health{shelf_.used_bytes(), shelf_.capacity_bytes()};
+  if (shelf_.full()) {
+    health.problems.emplace_back(
+        "it is full, and takes no new history; give it more space, or keep less with 'ark policy "
+        "set'");
+  }
+  for (const auto& history : Named()) {
+    history->Inspect([&](const spb::Manifest& manifest, const spb::StreamState& state) {
+      if (manifest.wants_past() && FromMessage(state.runs(0).last()) == Stamp{}) {
+        health.work.push_back(fmt::format("fetching the past of '{}'", manifest.facts().name()));
+      }
+    });
+    const std::string trouble = history->trouble();
+    if (!trouble.empty()) {
+      health.problems.push_back(fmt::format("volume '{}': {}", history->name(), trouble));
+    }
+  }
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [key, error] : unreadable_) {
+    health.problems.push_back("a history is unreadable; run 'ark verify': " + error.message());
+  }
+  health.problems.resize(std::min(health.problems.size(), kProblemsMax));
+  return health;
+}
+
+}  // namespace ark

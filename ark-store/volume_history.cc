@@ -1,0 +1,466 @@
+#include "ark-store/volume_history.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "ark-store/readings.h"
+#include "ark-store/retention.h"
+#include "base/codec.h"
+#include "base/log.h"
+#include "base/text/times.h"
+#include "proto/history/messages.h"
+
+namespace ark {
+namespace {
+
+// Bounds the memory of an open segment's index, at about 7 MiB.
+constexpr std::size_t kSegmentItemsMax = 128 * kKiB;
+constexpr std::uint64_t kAppendBytesMax = 64 * kMiB;
+constexpr Duration kMergeRetryPeriod = 5s;
+// Ticks are saved ever more rarely while a volume is idle.
+constexpr Duration kTickSavePeriodMin = 1s;
+constexpr Duration kTickSavePeriodMax = 600s;
+
+std::string TickBatch(Stamp head, WallTime time) {
+  BatchBuilder builder;
+  builder.Add({.kind = RecordKind::kTick, .stamp = head, .time = time});
+  return builder.Finish();
+}
+
+ParsedBatch ParseOwn(const std::string& bytes) {
+  return {*ParseBatch(AsBytes(bytes)), AsBytes(bytes)};
+}
+
+Result<std::vector<ParsedBatch>> ParseAll(std::span<const std::string> batches) {
+  std::vector<ParsedBatch> parsed;
+  std::uint64_t total = 0;
+  for (const std::string& bytes : batches) {
+    ARK_ASSIGN(Batch batch, ParseBatch(AsBytes(bytes)));
+    ARK_TRY(CheckPayload(batch, AsBytes(bytes)));
+    total += bytes.size();
+    if (batch.header.batch_bytes() != bytes.size() || total > kAppendBytesMax) {
+      return Error(ErrorCode::kInvalid, "the append has stray bytes, or is too large");
+    }
+    if (!batch.records.empty() || !batch.resume.empty()) {
+      parsed.push_back({std::move(batch), AsBytes(bytes)});
+    }
+  }
+  return parsed;
+}
+
+// The headers hold the checksums of everything else.
+std::string Identify(std::uint64_t serial, std::span<const ParsedBatch> batches) {
+  Encoder out;
+  out.Put(serial);
+  for (const ParsedBatch& parsed : batches) out.Put(parsed.batch.header);
+  return out.Take();
+}
+
+}  // namespace
+
+std::shared_ptr<const Table> OpenTable(const Shelf& shelf, const HistoryKey& key,
+                                       const spb::TableInfo& info) {
+  const std::string name = TableName(key, info.number());
+  Folder* folder = &shelf.folder(info.in_layer_folder());
+  auto file = folder->Open(name);
+  // Someone may have gathered both folders' files in one.
+  if (auto gathered = file ? file : shelf.folder().Open(name); !file && gathered) {
+    file = gathered;
+    folder = &shelf.folder();
+  }
+  return std::make_shared<const Table>(std::move(file), folder->PathOf(name), info);
+}
+
+VolumeHistory::VolumeHistory(Shelf& shelf, const HistoryKey& key, std::uint64_t next_number)
+    : shelf_(shelf),
+      key_(key),
+      manifest_file_(shelf.folder(), ManifestName(key)),
+      aged_at_(shelf.clock().Now()),
+      written_at_(aged_at_),
+      ticks_saved_at_(aged_at_) {
+  manifest_.set_next_number(next_number);
+}
+
+Result<std::shared_ptr<VolumeHistory>> VolumeHistory::Create(Shelf& shelf, const spb::Facts& facts,
+                                                             std::uint32_t lane) {
+  auto history = std::make_shared<VolumeHistory>(shelf, KeyOf(facts, lane));
+  spb::Manifest manifest;
+  manifest.set_lane(lane);
+  manifest.set_next_number(1);
+  manifest.set_wants_past(facts.writer_epoch() > 0);
+  TakeFacts(manifest, facts);
+  *manifest.mutable_state() = NewStreamState(
+      WallTimeOf(facts.created()), facts.created_size() > 0 ? facts.created_size() : facts.size());
+  ARK_TRY(history->Commit(std::move(manifest)));
+  return history;
+}
+
+Result<std::shared_ptr<VolumeHistory>> VolumeHistory::Load(Shelf& shelf, const HistoryKey& key) {
+  auto history = std::make_shared<VolumeHistory>(shelf, key);
+  ARK_ASSIGN(const std::string bytes, history->manifest_file_.Load());
+  spb::Manifest manifest;
+  if (!manifest.ParseFromString(bytes) || KeyOf(manifest.facts(), manifest.lane()) != key ||
+      !IsSound(manifest)) {
+    return Error(ErrorCode::kCorrupt, shelf.folder().PathOf(ManifestName(key)) + " is malformed");
+  }
+  history->state_ = manifest.state();
+  if (const std::uint64_t number = manifest.open_segment(); number > 0) {
+    ARK_ASSIGN(history->segment_,
+               Segment::Recover(shelf.folder(), TableName(key, number), number, history->state_));
+  }
+  history->Adopt(std::move(manifest));
+  history->unsettled_ = !shelf.read_only() && history->manifest_file_.CountBadCopies() > 0;
+  if (!shelf.read_only()) {
+    Status ready = history->Settle();
+    if (ready && history->segment_ && !history->damage()) ready = history->segment_->CutTail();
+    if (!ready) history->SetTrouble(Concern::kAppends, ready.error().message());
+  }
+  return history;
+}
+
+std::string VolumeHistory::name() const {
+  const std::scoped_lock lock(mutex_);
+  return manifest_.facts().name();
+}
+
+bool VolumeHistory::Uses(std::uint64_t number) const {
+  const std::scoped_lock lock(mutex_);
+  return unsettled_ || number == manifest_.open_segment() || tables_.contains(number);
+}
+
+spb::Manifest VolumeHistory::Draft() const {
+  spb::Manifest draft = manifest_;
+  if (!segment_) *draft.mutable_state() = state_;
+  return draft;
+}
+
+Status VolumeHistory::Commit(spb::Manifest next) {
+  if (shelf_.read_only()) return Error(ErrorCode::kReadOnly, "the store was opened read-only");
+  unsettled_ = true;
+  ARK_TRY(manifest_file_.Save(next.SerializeAsString()));
+  unsettled_ = false;
+  Adopt(std::move(next));
+  return {};
+}
+
+Status VolumeHistory::Settle() { return unsettled_ ? Commit(Draft()) : Status(); }
+
+void VolumeHistory::Adopt(spb::Manifest next) {
+  auto dropped = std::exchange(tables_, {});
+  table_bytes_ = 0;
+  for (const spb::TableInfo& info : next.tables()) {
+    table_bytes_ += info.file_bytes();
+    if (auto kept = dropped.extract(info.number())) {
+      tables_.insert(std::move(kept));
+    } else {
+      tables_.emplace(info.number(), OpenTable(shelf_, key_, info));
+    }
+  }
+  // A file that stays behind is swept up at the next start.
+  for (const auto& [number, table] : dropped) {
+    (void)shelf_.folder(table->info().in_layer_folder()).Remove(TableName(key_, number));
+  }
+  if (const auto old = manifest_.open_segment(); old > 0 && old != next.open_segment()) {
+    segment_.reset();
+    if (!tables_.contains(old)) (void)shelf_.folder().Remove(TableName(key_, old));
+  }
+  if (next.open_segment() == 0) {
+    state_ = next.state();
+    unsaved_tick_.reset();
+  }
+  saved_age_ = next.age();
+  manifest_ = std::move(next);
+  Account();
+}
+
+void VolumeHistory::Account() {
+  const std::uint64_t bytes = table_bytes_ + (segment_ ? segment_->bytes() : 0);
+  shelf_.Account(std::exchange(accounted_bytes_, bytes), bytes);
+}
+
+Status VolumeHistory::OpenSegment() {
+  const std::uint64_t number = manifest_.next_number();
+  ARK_ASSIGN(Segment segment, Segment::Create(shelf_.folder(), TableName(key_, number), number));
+  manifest_.set_next_number(number + 1);
+  spb::Manifest next = Draft();
+  next.set_open_segment(number);
+  ARK_TRY(Commit(std::move(next)));
+  segment_ = std::move(segment);
+  return {};
+}
+
+Status VolumeHistory::CloseSegment(spb::Manifest& next) {
+  if (!segment_) return {};
+  if (segment_->index_items() > 0) {
+    ARK_ASSIGN(*next.add_tables(), segment_->Close(FromMessage(state_.position().head())));
+  }
+  next.set_open_segment(0);
+  *next.mutable_state() = state_;
+  return {};
+}
+
+Status VolumeHistory::Write(std::vector<ParsedBatch> batches) {
+  ARK_TRY(Settle());
+  if (segment_ && (segment_->bytes() >= shelf_.segment_bytes() ||
+                   segment_->index_items() >= kSegmentItemsMax)) {
+    spb::Manifest next = Draft();
+    ARK_TRY(CloseSegment(next));
+    ARK_TRY(Commit(std::move(next)));
+  }
+  if (!segment_) ARK_TRY(OpenSegment());
+  // Recovery must see the tick that the state has seen, or it could arrive at other runs.
+  std::string tick;
+  if (unsaved_tick_) {
+    tick = TickBatch(FromMessage(state_.position().head()), *unsaved_tick_);
+    batches.insert(batches.begin(), ParseOwn(tick));
+  }
+  ARK_TRY(segment_->Append(batches, state_));
+  unsaved_tick_.reset();
+  Account();
+  return {};
+}
+
+Result<StreamPosition> VolumeHistory::Position() const {
+  if (const auto damaged = damage()) return *damaged;
+  const std::scoped_lock lock(mutex_);
+  return FromMessage(state_.position());
+}
+
+Result<StreamPosition> VolumeHistory::Append(std::uint64_t serial,
+                                             std::span<const std::string> batches) {
+  ARK_ASSIGN(std::vector<ParsedBatch> parsed, ParseAll(batches));
+  std::string identity = Identify(serial, parsed);
+  const std::scoped_lock lock(mutex_);
+  if (segment_ && segment_->damage()) return *segment_->damage();
+  if (manifest_.erased()) return Error(ErrorCode::kNotFound, "the history has expired");
+  Cursor cursor = CursorOf(state_);
+  if (serial != cursor.position.serial) {
+    if (identity == last_append_) return cursor.position;
+    return Error(ErrorCode::kStale, fmt::format("the history is at batch {}, not {}; open it again",
+                                                cursor.position.serial, serial));
+  }
+  std::uint64_t bytes = 0;
+  bool only_ticks = true;
+  for (const ParsedBatch& one : parsed) {
+    ARK_TRY(Advance(cursor, one.batch));
+    bytes += one.bytes.size();
+    only_ticks = only_ticks && HasOnlyTicks(one.batch);
+  }
+  if (only_ticks) {
+    for (const ParsedBatch& one : parsed) {
+      Apply(state_, one.batch, one.bytes);
+      for (const Record& tick : one.batch.records) {
+        unsaved_tick_ = std::max(unsaved_tick_.value_or(tick.time), tick.time);
+      }
+    }
+    return FromMessage(state_.position());
+  }
+  ARK_TRY(shelf_.Admit(bytes));
+  if (const Status written = Write(std::move(parsed)); !written) {
+    troubles_[Concern::kAppends] = written.error().message();
+    return written.error();
+  }
+  troubles_.erase(Concern::kAppends);
+  last_append_ = std::move(identity);
+  written_at_ = shelf_.clock().Now();
+  return FromMessage(state_.position());
+}
+
+Status VolumeHistory::Learn(const spb::Facts& facts) {
+  const std::scoped_lock lock(mutex_);
+  if (shelf_.read_only() || manifest_.erased()) return {};
+  Confirm(facts);
+  const spb::Facts& known = manifest_.facts();
+  if (facts.revision() < known.revision() || known.removed() != 0) return {};
+  if (facts.name() == known.name() && facts.policy() == known.policy() && facts.removed() == 0 &&
+      facts.staged() == known.staged()) {
+    *manifest_.mutable_facts() = facts;
+    return {};
+  }
+  spb::Manifest next = Draft();
+  TakeFacts(next, facts);
+  return Commit(std::move(next));
+}
+
+// Nobody changes a volume without first taking a higher epoch.
+void VolumeHistory::Confirm(const spb::Facts& facts) {
+  const StreamPosition at = FromMessage(state_.position());
+  const WallTime time = std::min(WallTimeOf(facts.removed() != 0 ? facts.removed() : facts.as_of()),
+                                 shelf_.clock().WallNow());
+  if (!at.sealed || at.in_gap || at.head.epoch.value != facts.writer_epoch() ||
+      at.size != facts.size() || time <= at.time || (segment_ && segment_->damage())) {
+    return;
+  }
+  const std::string tick = TickBatch(at.head, time);
+  Apply(state_, ParseOwn(tick).batch, {});
+  unsaved_tick_ = time;
+}
+
+Status VolumeHistory::SaveTicks() {
+  if (!unsaved_tick_) return {};
+  ticks_saved_at_ = shelf_.clock().Now();
+  return segment_ ? Write({}) : Commit(Draft());
+}
+
+TableList VolumeHistory::Tables() {
+  TableList tables;
+  tables.reserve(tables_.size() + 1);
+  for (const auto& [number, table] : tables_) tables.push_back(table);
+  if (segment_) tables.push_back(segment_->Snapshot(FromMessage(state_.position().head())));
+  return tables;
+}
+
+spb::History VolumeHistory::Describe(const spb::QueryRequest& request) {
+  spb::History history;
+  history.set_trouble(trouble());
+  std::unique_lock lock(mutex_);
+  // A moment that was once offered for this volume should still be after a crash.
+  if (!request.name().empty()) (void)SaveTicks();
+  Summarize(manifest_, state_, request.with_activity(), history);
+  history.set_stored_bytes(accounted_bytes_);
+  if (segment_ && segment_->damage()) {
+    history.set_damage(fmt::format("what follows {} is unreadable: {}",
+                                   FormatTime(WallTimeOf(state_.position().time())),
+                                   segment_->damage()->message()));
+  }
+  if (!request.has_at()) return history;
+  const TableList tables = Tables();
+  const spb::StreamState state = state_;
+  lock.unlock();
+  if (const Status read = AddReadings(state, tables, request.at(), history); !read) {
+    history.set_damage(read.error().message());
+  }
+  return history;
+}
+
+Result<View> VolumeHistory::OpenView(Stamp stamp, Stamp after) {
+  const std::scoped_lock lock(mutex_);
+  for (const Stamp end : {stamp, after == Stamp{} ? stamp : after}) {
+    if (IsPoint(manifest_, state_, end)) continue;
+    return Error(ErrorCode::kOutOfRange,
+                 fmt::format("this store has no point {}.{} of volume '{}'; it may have expired",
+                             end.epoch.value, end.sequence, manifest_.facts().name()));
+  }
+  return View(Tables(), after, stamp);
+}
+
+VolumeHistory::Contents VolumeHistory::Snapshot() {
+  const std::scoped_lock lock(mutex_);
+  Contents contents{manifest_, Tables()};
+  *contents.manifest.mutable_state() = state_;
+  return contents;
+}
+
+void VolumeHistory::Inspect(
+    const std::function<void(const spb::Manifest&, const spb::StreamState&)>& look) const {
+  const std::scoped_lock lock(mutex_);
+  look(manifest_, state_);
+}
+
+Status VolumeHistory::Edit(const Editor& editor, bool close_segment) {
+  const std::scoped_lock lock(mutex_);
+  if (manifest_.erased()) return Error(ErrorCode::kNotFound, "the history has expired");
+  ARK_TRY(Settle());
+  spb::Manifest next = Draft();
+  if (close_segment && segment_ && segment_->damage()) return *segment_->damage();
+  if (close_segment) ARK_TRY(CloseSegment(next));
+  *next.mutable_state() = state_;
+  ARK_TRY(editor(next, Tables()));
+  if (next.open_segment() > 0) *next.mutable_state() = manifest_.state();
+  ARK_TRY(Commit(std::move(next)));
+  return manifest_.erased() ? manifest_file_.Remove() : Status();
+}
+
+Status VolumeHistory::Replace(const spb::Manifest& copy) {
+  const std::scoped_lock lock(mutex_);
+  spb::Manifest next = copy;
+  next.set_next_number(manifest_.next_number());
+  // No append that was meant for the old history may fit the new one.
+  spb::Position& position = *next.mutable_state()->mutable_position();
+  position.set_serial(std::max(position.serial(), state_.position().serial()) + 1);
+  position.clear_resume();
+  next.set_lock(std::max(next.lock(), manifest_.lock()));
+  if (manifest_.facts().revision() > next.facts().revision()) TakeFacts(next, manifest_.facts());
+  ARK_TRY(Commit(std::move(next)));
+  last_append_.clear();
+  troubles_.clear();
+  return {};
+}
+
+Status VolumeHistory::CutAtDamage() {
+  const std::scoped_lock lock(mutex_);
+  if (!segment_ || !segment_->damage()) return {};
+  spb::Manifest next = Draft();
+  ARK_TRY(CloseSegment(next));
+  DropPinsPast(next, FromMessage(state_.position().complete()));
+  return Commit(std::move(next));
+}
+
+Result<int> VolumeHistory::MendManifest() {
+  const std::scoped_lock lock(mutex_);
+  const int bad = manifest_.erased() ? 0 : manifest_file_.CountBadCopies();
+  if (bad > 0) ARK_TRY(Commit(Draft()));
+  return bad;
+}
+
+std::uint64_t VolumeHistory::ReserveTableNumber() {
+  const std::scoped_lock lock(mutex_);
+  manifest_.set_next_number(manifest_.next_number() + 1);
+  return manifest_.next_number() - 1;
+}
+
+void VolumeHistory::Age() {
+  const std::scoped_lock lock(mutex_);
+  if (manifest_.erased()) return;
+  const BootTime now = shelf_.clock().Now();
+  manifest_.set_age(manifest_.age() + (now - std::exchange(aged_at_, now)).count());
+  TakeSample(manifest_, state_);
+  // Either is tried again, and whatever makes it fail is reported by appends and merges.
+  if (now - ticks_saved_at_ >=
+      std::clamp((now - written_at_) / 4, kTickSavePeriodMin, kTickSavePeriodMax)) {
+    (void)SaveTicks();
+  }
+  if (unsettled_ || ShouldSaveAge(manifest_, state_, saved_age_)) (void)Commit(Draft());
+}
+
+Status VolumeHistory::Flush() {
+  const std::scoped_lock lock(mutex_);
+  if (manifest_.erased()) return {};
+  ARK_TRY(SaveTicks());
+  return manifest_.age() == saved_age_ ? Status() : Commit(Draft());
+}
+
+std::size_t VolumeHistory::index_items() const {
+  const std::scoped_lock lock(mutex_);
+  return segment_ ? segment_->index_items() : 0;
+}
+
+std::optional<Error> VolumeHistory::damage() const {
+  const std::scoped_lock lock(mutex_);
+  return segment_ ? segment_->damage() : std::nullopt;
+}
+
+void VolumeHistory::SetTrouble(Concern concern, const std::string& text) {
+  const std::scoped_lock lock(mutex_);
+  if (concern == Concern::kMerging) merge_failed_at_ = shelf_.clock().Now();
+  if (text.empty()) {
+    troubles_.erase(concern);
+  } else if (std::exchange(troubles_[concern], text) != text) {
+    Log(LogLevel::kError, "volume '{}': {}", manifest_.facts().name(), text);
+  }
+}
+
+bool VolumeHistory::MayMerge() const {
+  const std::scoped_lock lock(mutex_);
+  return !troubles_.contains(Concern::kMerging) ||
+         shelf_.clock().Now() - merge_failed_at_ >= kMergeRetryPeriod;
+}
+
+std::string VolumeHistory::trouble() const {
+  const std::scoped_lock lock(mutex_);
+  if (segment_ && segment_->damage()) return segment_->damage()->message();
+  return troubles_.empty() ? "" : troubles_.begin()->second;
+}
+
+}  // namespace ark

@@ -1,0 +1,49 @@
+#pragma once
+
+// The stores' answers to one query, sorted by volume and lane. For this folder's .cc files only.
+
+#include <memory>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "proto/history/history.h"
+#include "proto/history/messages.h"
+
+namespace ark {
+
+// One store's history of one lane.
+struct HistoryCopy {
+  StoreApi* store = nullptr;
+  std::string data_address;
+  spb::History history;
+};
+using LaneCopies = std::vector<HistoryCopy>;
+// Orders copies by how far they reach. One that is damaged comes before all others.
+std::tuple<bool, Stamp, std::int64_t> NewnessOf(const HistoryCopy& copy);
+
+struct SurveyedVolume {
+  spb::Facts facts;  // The newest that any store has.
+  std::vector<LaneCopies> lanes;
+};
+
+struct Survey {
+  std::vector<SurveyedVolume> volumes;  // Oldest first.
+  std::vector<std::string> silent;      // Why each store that did not answer did not.
+  std::vector<std::string> unreadable;
+  bool all_have_unreadable = true;
+};
+
+spb::QueryRequest QueryFor(const std::string& name, const HistoryClient::Live& live);
+// kUnavailable if no store answers, and kNotFound if none has the name that was asked for.
+Result<Survey> TakeSurvey(const std::vector<std::shared_ptr<StoreApi>>& stores, bool at_once,
+                          const spb::QueryRequest& query);
+// The volume that has the name now, or had it last.
+Result<const SurveyedVolume*> NewestVolume(const Survey& survey, const HistoryClient::Live& live);
+
+// Of volumes that held one name.
+Timeline TimelineOf(std::span<const SurveyedVolume> volumes);
+// Says why `time` is not a point, and names its neighbours.
+Error RefuseTime(const Timeline& timeline, WallTime time);
+
+}  // namespace ark

@@ -5,7 +5,31 @@
 #include <algorithm>
 #include <limits>
 
+#include "base/log.h"
+
 namespace ark {
+namespace {
+
+std::string Text(const std::vector<ServerId>& servers) {
+  std::string text;
+  for (const ServerId server : servers) text += " " + std::to_string(server.value);
+  return text;
+}
+
+void LogChanges(const ClusterMap& before, const ClusterMap& after) {
+  for (const Pool& pool : after.pools) {
+    for (std::uint32_t index = 0; index < pool.groups.size(); ++index) {
+      const Group& group = pool.groups[index];
+      const Group* old = before.FindGroup({pool.id, index});
+      if (old != nullptr && *old == group) continue;
+      Log(LogLevel::kInfo, "group {} epoch {}: in sync{}, joining{}, standby{}, target{}", index,
+          group.epoch.value, Text(group.in_sync), Text(group.joining), Text(group.standby),
+          Text(group.target));
+    }
+  }
+}
+
+}  // namespace
 
 SimCluster::SimCluster(std::uint64_t seed, Shape its_shape)
     : shape(its_shape), world(seed), control(world, [this] { OnState(); }) {
@@ -24,6 +48,7 @@ void SimCluster::OnState() {
         state->map->pools[0].groups.size() > state_->map->pools[0].groups.size()) {
       world.Reached("map: groups split");
     }
+    if (state_ != nullptr) LogChanges(*state_->map, *state->map);
     state_ = state;
   }
   for (const Pool& pool : state->map->pools) {

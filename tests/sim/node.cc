@@ -51,9 +51,11 @@ struct Node::Daemon {
 
   void ReceiveState() {
     const std::shared_ptr<const ClusterState> state = node.control_.state();
-    if (state == nullptr) return;
-    if (!node.world_.Hears(Control::kHost, node.host)) return update.Start(100ms);
-    server->SetState(state);
+    if (state != nullptr && node.world_.Hears(Control::kHost, node.host)) {
+      server->SetState(state);
+    } else {
+      update.Start(100ms);
+    }
   }
 
   Node& node;

@@ -154,7 +154,15 @@ class Storm {
 
   // Only the first device ever loses data, so that the promises apply.
   Node& Victim() { return cluster_.nodes.front(); }
-  bool MayLoseToRot() { return rotted_ && cluster_.were_alone.contains(Victim().id); }
+  // It holds the only copy of a block while it is alone in a group, and also when a crash has left
+  // it the only one with a write that was never acknowledged.
+  bool MayLoseToRot() {
+    return rotted_ && (rotted_unsettled_ || cluster_.were_alone.contains(Victim().id));
+  }
+  void NoteRot() {
+    rotted_ = true;
+    rotted_unsettled_ = rotted_unsettled_ || !cluster_.IsWhole();
+  }
 
   Task<> KillServer() {
     Node& node = AnyNode();
@@ -235,15 +243,18 @@ class Storm {
   }
 
   Task<> FailReads() {
-    rotted_ = true;
+    NoteRot();
     Victim().medium.behaviour().read_error = 0.2;
     co_await AWhile();
     Victim().medium.behaviour().read_error = 0;
+    // It may have failed to start meanwhile.
+    if (Victim().server() == nullptr) Victim().Kill();
+    Restart(Victim());
   }
 
   // Guests' data, which the model's pattern gives away: a sector of it repeats one word.
   Task<> Rot() {
-    rotted_ = true;
+    NoteRot();
     FakeMedium& medium = Victim().medium;
     const std::vector<std::uint64_t> offsets = medium.WrittenOffsets();
     for (int i = 0; i < 8; ++i) {
@@ -353,6 +364,7 @@ class Storm {
   Node* lost_ = nullptr;
   bool taking_over_ = false;
   bool rotted_ = false;
+  bool rotted_unsettled_ = false;
   bool metadata_rotted_ = false;
   bool drained_ = false;
   TaskScope faults_;

@@ -1,0 +1,13 @@
+test(
+  'store',
+  executable(
+    'store-test',
+    'damage_test.cc',
+    'history_test.cc',
+    'point_test.cc',
+    'retention_test.cc',
+    'rig.cc',
+    dependencies: [test_dep, store_dep, history_dep, point_dep, memory_folder_dep],
+  ),
+  suite: 'unit',
+)

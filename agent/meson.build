@@ -1,0 +1,33 @@
+# The history's logic, which the simulator runs too.
+protector_needs = [agent_control_dep, batch_dep, block_dep]
+protector_dep = declare_dependency(
+  dependencies: protector_needs,
+  link_with: static_library(
+    'protector',
+    'history/catch_up.cc',
+    'history/feed.cc',
+    'history/intake.cc',
+    'history/protector.cc',
+    'history/source.cc',
+    'history/store_stream.cc',
+    dependencies: protector_needs,
+  ),
+)
+
+agent_pb = custom_target(
+  input: 'agent.proto',
+  output: ['agent.pb.cc', 'agent.pb.h'],
+  command: protoc_command,
+)
+ark_agent = executable(
+  'ark-agent',
+  'agent.cc',
+  'host.cc',
+  'local_volume.cc',
+  'main.cc',
+  'socket_server.cc',
+  'writer_locks.cc',
+  agent_pb,
+  dependencies: [chunk_client_dep, control_dep, daemon_dep, history_dep, protector_dep, dependency('CLI11')],
+  install: true,
+)

@@ -1,0 +1,245 @@
+#include "agent/agent.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <future>
+#include <tuple>
+
+#include "agent/agent.pb.h"
+#include "base/log.h"
+#include "proto/history/cluster_history.h"
+#include "proto/history/store_client.h"
+
+namespace ark {
+namespace {
+
+constexpr const char* kSyncMethod = "/ark.v1.Agent/Sync";
+constexpr Duration kSyncLimitMax = std::chrono::hours(24);
+constexpr Duration kResolveSyncLimit = 3s;
+constexpr Duration kForwardMargin = 2s;
+constexpr Duration kDrainLimit = 2s;
+constexpr Duration kReportDelay = 50ms;
+constexpr Duration kLookupLimit = 700ms;
+// An idle volume's history is extended whenever somebody asks, and besides that this often, or as
+// much less often as keeps a host with many volumes idle.
+constexpr std::uint64_t kTickSecondsMin = 2;
+constexpr std::uint64_t kTicksPerSecondMax = 2;
+
+}  // namespace
+
+Agent::Agent(Host& host)
+    : host_(host),
+      tick_(host.reactor, [this] { OnTick(); }),
+      report_(host.reactor, [this] { SendHeartbeat(); }),
+      link_(host.manager, [this](const v1::Catalog& catalog) {
+        host_.mailbox.Post([this, catalog] { OnCatalog(catalog); });
+      }) {
+  tick_.Start({});
+}
+
+Status Agent::Listen(const std::string& address) {
+  server_ = RpcServer::Create();
+  server_->AddUnary<v1::agent::SyncRequest>(
+      kSyncMethod, [this](const v1::agent::SyncRequest& request) -> Result<v1::agent::SyncReply> {
+        const auto answer = std::make_shared<std::promise<Result<ProtectionReport>>>();
+        std::future<Result<ProtectionReport>> answered = answer->get_future();
+        host_.mailbox.Post([this, request, answer] {
+          tasks_.Spawn(ServeSync(
+              VolumeId(request.volume()),
+              request.durable() ? SyncMode::kDurable : SyncMode::kGlance,
+              Duration(request.limit_ns()),
+              [answer](Result<ProtectionReport> report) { answer->set_value(std::move(report)); }));
+        });
+        ARK_ASSIGN(const ProtectionReport report, answered.get());
+        v1::agent::SyncReply reply;
+        reply.set_report(EncodeReport(report));
+        return reply;
+      });
+  ARK_ASSIGN(address_, server_->Start(address));
+  return {};
+}
+
+std::string Agent::StewardOf(const v1::VolumeRecord& record) const {
+  if (record.has_holder()) return record.holder().agent();
+  const auto& live = catalog_.live_agents();
+  if (live.empty() || record.last_agent() == host_.name) return host_.name;
+  if (std::ranges::count(live, record.last_agent()) > 0) return record.last_agent();
+  return live[static_cast<int>(record.id() % static_cast<std::uint64_t>(live.size()))];
+}
+
+std::shared_ptr<LocalVolume> Agent::Adopt(const v1::VolumeRecord& record) {
+  std::shared_ptr<LocalVolume>& volume = volumes_[VolumeId(record.id())];
+  if (volume) {
+    volume->Update(record);
+  } else {
+    volume = std::make_shared<LocalVolume>(host_, record);
+  }
+  return volume;
+}
+
+void Agent::OnCatalog(v1::Catalog catalog) {
+  if (const Status learnt = host_.LearnMap(catalog.map()); !learnt) {
+    Log(LogLevel::kError, "ignoring the manager's catalog: {}", learnt.error().message());
+    return;
+  }
+  const bool probed = catalog.probe() != catalog_.probe();
+  catalog_ = std::move(catalog);
+  for (const v1::StoreRecord& record : catalog_.stores()) {
+    const StoreId id(record.id());
+    Host::Store& store = host_.stores.try_emplace(id, host_.reactor, host_.mailbox).first->second;
+    if (store.record.SerializeAsString() == record.SerializeAsString()) continue;
+    store.record = record;
+    store.api = ConnectStore(record.rpc_address());
+    for (const auto& [volume_id, volume] : volumes_) {
+      if (volume->protector()) volume->protector()->Recheck(id);
+    }
+  }
+  for (const v1::VolumeRecord& record : catalog_.volumes()) {
+    if (volumes_.contains(VolumeId(record.id())) ||
+        (record.removed_ns() == 0 && StewardOf(record) == host_.name)) {
+      Adopt(record);
+    }
+  }
+  // Soon enough for `ark wait`, and late enough for the stores to have answered.
+  if (probed) SendHeartbeat();
+  if (!report_.running()) report_.Start(kReportDelay);
+}
+
+void Agent::OnTick() {
+  tick_.Start(kMemberHeartbeatInterval);
+  host_.wall.Sample();
+  std::erase_if(volumes_, [this](const auto& entry) {
+    const LocalVolume& volume = *entry.second;
+    const bool ours = volume.record().removed_ns() == 0 && StewardOf(volume.record()) == host_.name;
+    return !ours && entry.second.use_count() == 1 &&
+           (!volume.protector() || !volume.protector()->sending());
+  });
+  const std::uint64_t period = std::max(kTickSecondsMin, volumes_.size() / kTicksPerSecondMax);
+  ++ticks_;
+  for (const auto& [id, volume] : volumes_) {
+    if (volume->connected() && volume->protector() && (ticks_ + id.value) % period == 0) {
+      volume->protector()->Tick();
+    }
+  }
+  SendHeartbeat();
+}
+
+void Agent::SendHeartbeat() {
+  v1::AgentHeartbeat heartbeat;
+  heartbeat.set_agent(host_.name);
+  heartbeat.set_address(address_);
+  heartbeat.set_revision(catalog_.revision());
+  heartbeat.set_probe(catalog_.probe());
+  for (const std::uint64_t token : host_.locks.Alive()) heartbeat.add_attachments(token);
+  for (const auto& [id, volume] : volumes_) {
+    const v1::VolumeRecord& record = volume->record();
+    if (record.removed_ns() != 0 || StewardOf(record) != host_.name) continue;
+    const ProtectionReport report = volume->protector()
+                                        ? volume->protector()->Report()
+                                        : ProtectionReport{.state = Protection::kOff};
+    v1::VolumeProtection& protection = *heartbeat.add_volumes();
+    protection.set_volume(id.value);
+    protection.set_state(static_cast<v1::ProtectionState>(report.state));
+    protection.set_lag_seconds(report.lag_seconds);
+    protection.set_reason(report.reason);
+    if (report.state == Protection::kCatchingUp) {
+      heartbeat.add_work(fmt::format("the history of volume '{}' is catching up", record.name()));
+    }
+  }
+  link_.Send(heartbeat);
+}
+
+void Agent::Release(const Lease& lease) { tasks_.Spawn(ReleaseWriter(lease)); }
+
+Task<> Agent::ReleaseWriter(Lease lease) {
+  v1::ReleaseWriterRequest request;
+  request.set_id(lease.volume.value);
+  request.set_writer_epoch(lease.epoch.value);
+  // If this fails, the next writer finds the holder dead instead.
+  std::ignore = co_await host_.Call(manager_rpc::kReleaseWriter, request);
+}
+
+Task<Result<ProtectionReport>> Agent::Sync(std::string name, SyncMode mode, Duration limit) {
+  limit = std::clamp<Duration>(limit, 1ms, kSyncLimitMax);
+  Result<v1::VolumeAndMap> found = co_await host_.GetVolume(VolumeId(), name, kLookupLimit);
+  if (!found && !found.Is(ErrorCode::kNotFound)) {
+    // The history goes on without the manager, and so does this.
+    for (const auto& [id, volume] : volumes_) {
+      if (volume->record().name() != name || volume->record().removed_ns() != 0) continue;
+      *found.emplace().mutable_volume() = volume->record();
+      break;
+    }
+  }
+  if (!found) co_return found.error();
+  const v1::VolumeRecord& record = found->volume();
+  const std::string steward = StewardOf(record);
+  if (steward == host_.name || !record.protect()) co_return co_await SyncHere(record, mode, limit);
+  co_return co_await SyncThere(steward, VolumeId(record.id()), mode, limit);
+}
+
+Task<Result<ProtectionReport>> Agent::SyncHere(v1::VolumeRecord record, SyncMode mode,
+                                               Duration limit) {
+  const std::shared_ptr<LocalVolume> volume = Adopt(record);
+  const std::shared_ptr<Protector> protector = volume->protector();
+  if (!protector) co_return ProtectionReport{.state = Protection::kOff};
+  co_return co_await protector->Sync(mode, limit);
+}
+
+Task<Result<ProtectionReport>> Agent::SyncThere(std::string agent, VolumeId volume, SyncMode mode,
+                                                Duration limit) {
+  const auto index =
+      std::ranges::find(catalog_.live_agents(), agent) - catalog_.live_agents().begin();
+  const std::string doing = fmt::format("asking the agent of host '{}'", agent);
+  if (index >= catalog_.agent_addresses_size()) {
+    co_return Error(ErrorCode::kUnavailable, "it is not running").While(doing);
+  }
+  v1::agent::SyncRequest request;
+  request.set_volume(volume.value);
+  request.set_limit_ns(limit.count());
+  request.set_durable(mode == SyncMode::kDurable);
+  const auto call = [address = catalog_.agent_addresses(static_cast<int>(index)), request,
+                     limit]() -> Result<ProtectionReport> {
+    v1::agent::SyncReply reply;
+    ARK_TRY(RpcChannel::To(address)->Call(kSyncMethod, request, reply, limit + kForwardMargin));
+    return DecodeReport(reply.report());
+  };
+  const Result<ProtectionReport> report = co_await host_.slow_workers.Run(call);
+  if (!report) co_return report.error().While(doing);
+  co_return report;
+}
+
+Task<> Agent::ServeSync(VolumeId volume, SyncMode mode, Duration limit,
+                        std::function<void(Result<ProtectionReport>)> answer) {
+  const Result<v1::VolumeAndMap> found = co_await host_.GetVolume(volume, std::string());
+  if (!found) co_return answer(found.error());
+  limit = std::clamp<Duration>(limit, 1ms, kSyncLimitMax);
+  answer(co_await SyncHere(found->volume(), mode, limit));
+}
+
+Task<Result<PointDescriptor>> Agent::Resolve(PointName point) {
+  const auto resolve = [this, point]() -> Result<PointDescriptor> {
+    ARK_ASSIGN(const ClusterHistory history, LocateHistory(host_.manager, point.volume));
+    return history.client.Resolve(point, history.live);
+  };
+  if (point.kind != PointName::Kind::kLatest) {
+    Result<PointDescriptor> resolved = co_await host_.slow_workers.Run(resolve);
+    if (resolved || point.kind != PointName::Kind::kTime) co_return resolved;
+  }
+  // The stores may not have heard of the last moments yet. If they cannot, they say what they have.
+  std::ignore = co_await Sync(point.volume, SyncMode::kGlance, kResolveSyncLimit);
+  co_return co_await host_.slow_workers.Run(resolve);
+}
+
+Task<> Agent::Drain() {
+  std::vector<Task<Result<ProtectionReport>>> syncs;
+  const auto volumes = volumes_;
+  for (const auto& [id, volume] : volumes) {
+    if (volume->connected() || (volume->protector() && volume->protector()->sending())) {
+      syncs.push_back(SyncHere(volume->record(), SyncMode::kDurable, kDrainLimit));
+    }
+  }
+  for (const auto& sync : syncs) std::ignore = co_await sync;
+}
+
+}  // namespace ark

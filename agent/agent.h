@@ -1,0 +1,58 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "agent/host.h"
+#include "agent/local_volume.h"
+#include "base/text/names.h"
+#include "proto/control/manager_link.h"
+
+namespace ark {
+
+// Follows the manager's catalog, looks after the volumes that fall to this host, and reports on
+// them. A volume falls to the agent of its writer; without one, to the agent that had the last, or
+// if that is gone to one of the others.
+class Agent {
+ public:
+  explicit Agent(Host& host);
+  // Serves other agents. They learn the address from the manager.
+  Status Listen(const std::string& address);
+
+  // Looks after the volume for at least as long as the result is held.
+  std::shared_ptr<LocalVolume> Adopt(const v1::VolumeRecord& record);
+  void SendHeartbeat();
+  // Gives a lease back in the background.
+  void Release(const Lease& lease);
+
+  Task<Result<ProtectionReport>> Sync(std::string name, SyncMode mode, Duration limit);
+  Task<Result<PointDescriptor>> Resolve(PointName point);
+  // Before exiting: gives the stores a moment to take what they lack.
+  Task<> Drain();
+
+ private:
+  void OnCatalog(v1::Catalog catalog);
+  void OnTick();
+  std::string StewardOf(const v1::VolumeRecord& record) const;
+  Task<Result<ProtectionReport>> SyncHere(v1::VolumeRecord record, SyncMode mode, Duration limit);
+  Task<Result<ProtectionReport>> SyncThere(std::string agent, VolumeId volume, SyncMode mode,
+                                           Duration limit);
+  Task<> ServeSync(VolumeId volume, SyncMode mode, Duration limit,
+                   std::function<void(Result<ProtectionReport>)> answer);
+  Task<> ReleaseWriter(Lease lease);
+
+  Host& host_;
+  std::string address_;
+  v1::Catalog catalog_;
+  std::map<VolumeId, std::shared_ptr<LocalVolume>> volumes_;
+  std::uint64_t ticks_ = 0;
+  Timer tick_;
+  Timer report_;
+  TaskScope tasks_;
+  std::unique_ptr<RpcServer> server_;
+  AgentLink link_;
+};
+
+}  // namespace ark

@@ -1,0 +1,97 @@
+#include "agent/history/catch_up.h"
+
+#include <deque>
+
+#include "base/codec.h"
+#include "base/task_window.h"
+
+namespace ark {
+namespace {
+
+constexpr std::uint64_t kRoundBytes = 2 * kMiB;
+constexpr std::size_t kRoundRangesMax = 256;
+// Few enough that a guest's requests do not queue long behind them.
+constexpr std::size_t kReadsMax = 8;
+constexpr std::uint32_t kResumeMagic = 0x554b5241;  // "ARKU"
+constexpr std::uint32_t kResumeVersion = 1;
+
+struct Copy {
+  Copy(ByteRange where) : range(where), data(Buffer::Allocate(where.length)) {}
+  ByteRange range;
+  Buffer data;
+  MemorySink sink{range.offset, data.bytes()};
+};
+
+// As runs of data and of zeros, so that holes stay holes.
+void AddCopy(const Copy& copy, Stamp head, BatchBuilder& batch) {
+  const auto block_at = [&](std::uint64_t at) {
+    const std::uint64_t end = std::min(RoundDown(at, kBlockBytes) + kBlockBytes, copy.range.end());
+    return copy.data.bytes().subspan(at - copy.range.offset, end - at);
+  };
+  for (std::uint64_t begin = copy.range.offset; begin < copy.range.end();) {
+    const bool zero = IsAllZero(block_at(begin));
+    std::uint64_t end = begin + block_at(begin).size();
+    while (end < copy.range.end() && IsAllZero(block_at(end)) == zero) end += block_at(end).size();
+    const Record record{.kind = zero ? RecordKind::kCopyZero : RecordKind::kCopy,
+                        .stamp = head,
+                        .offset = begin,
+                        .length = end - begin};
+    batch.Add(record, copy.data.bytes().subspan(begin - copy.range.offset, zero ? 0 : end - begin));
+    begin = end;
+  }
+}
+
+}  // namespace
+
+Task<Result<RangeSet>> FindChanges(Surroundings& surroundings, Stamp since, std::uint64_t size) {
+  Result<std::vector<ByteRange>> ranges = co_await surroundings.AskWriter(since);
+  if (!ranges) {
+    const std::unique_ptr<BlockDevice> disk = surroundings.OpenDisk(size);
+    ranges = co_await disk->ChangedSince(since);
+  }
+  if (!ranges) co_return ranges.error().While("finding what changed");
+  RangeSet changes;
+  for (const ByteRange& range : *ranges) changes.Add(range);
+  changes.Clip({0, size});
+  co_return changes;
+}
+
+Task<Status> CopySome(BlockDevice& disk, RangeSet& dirty, Stamp head, BatchBuilder& batch) {
+  std::deque<Copy> copies;
+  TaskWindow reads(kReadsMax);
+  for (std::uint64_t bytes = 0;
+       bytes < kRoundBytes && copies.size() < kRoundRangesMax && !dirty.empty();) {
+    const bool healthy = co_await reads.Room();
+    if (!healthy) break;
+    Copy& copy = copies.emplace_back(dirty.TakeFirst(kMiB));
+    bytes += copy.range.length;
+    reads.Add(disk.Read(copy.range, copy.sink));
+  }
+  const Status read = co_await reads.Finish();
+  for (const Copy& copy : copies) {
+    if (read) {
+      AddCopy(copy, head, batch);
+    } else {
+      dirty.Add(copy.range);
+    }
+  }
+  if (!read) co_return read.error().While("reading the disk");
+  co_return Status();
+}
+
+std::string EncodeResume(const RangeSet& dirty) {
+  Encoder encoder;
+  encoder.Put(kResumeMagic, kResumeVersion, dirty.Hull());
+  return encoder.Take();
+}
+
+ByteRange DecodeResume(std::string_view resume) {
+  Decoder decoder(AsBytes(resume));
+  decoder.Require(decoder.Get<std::uint32_t>() == kResumeMagic);
+  decoder.Require(decoder.Get<std::uint32_t>() == kResumeVersion);
+  const auto hull = decoder.Get<ByteRange>();
+  decoder.Require(hull.offset <= kVolumeBytesMax && hull.length <= kVolumeBytesMax);
+  return decoder.ok() ? hull : ByteRange{0, kVolumeBytesMax};
+}
+
+}  // namespace ark

@@ -1,0 +1,283 @@
+#include "agent/socket_server.h"
+
+#include <fmt/core.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <cerrno>
+
+namespace ark {
+namespace {
+
+constexpr std::size_t kRequestBytesMax = kRememberedChangesMax * sizeof(ByteRange);
+constexpr std::size_t kRequestsMax = 8;
+// How long an open waits for a holder that may be on its way out, or that has been killed.
+constexpr Duration kHolderPatience = 500ms;
+constexpr Duration kDyingHolderPatience = 10s;
+constexpr Duration kHolderRecheck = 5ms;
+constexpr Duration kCloseLimit = 3s;
+constexpr Duration kBulkCloseLimit = 30s;
+
+}  // namespace
+
+// One connection. It may become the writer of one volume, which its later requests then concern.
+class SocketServer::Session {
+ public:
+  Session(SocketServer& server, Fd socket, const ucred& peer, bool allowed)
+      : server_(server),
+        host_(server.host_),
+        agent_(server.agent_),
+        peer_(peer),
+        allowed_(allowed),
+        line_(host_.reactor),
+        socket_(host_.reactor, std::move(socket),
+                {.body_bytes_max = allowed ? kRequestBytesMax : kBlockBytes,
+                 .on_request = [this](const AgentHeader& request,
+                                      std::string body) { OnRequest(request, std::move(body)); },
+                 .on_closed = [this](bool by_peer) { OnClosed(by_peer); }}) {}
+
+  // A request that changes something is never cancelled half way.
+  bool finished() const { return socket_.closed() && changing_ == 0; }
+
+ private:
+  void OnRequest(const AgentHeader& request, std::string body) {
+    if (request.op == AgentOp::kDoorbell) {
+      if (volume_ && volume_->protector()) volume_->protector()->Doorbell();
+    } else if (!allowed_) {
+      socket_.Reply(request, Error(ErrorCode::kDenied,
+                                   fmt::format("user {} may not use this cluster's agent; start "
+                                               "ark-agent with --allow-uid {}",
+                                               peer_.uid, peer_.uid)));
+    } else if (requests_ >= kRequestsMax) {
+      socket_.Reply(request, Error(ErrorCode::kBusy, "too many requests are waiting"));
+    } else {
+      tasks_.Spawn(Serve(request, std::move(body)));
+    }
+  }
+
+  void OnClosed(bool by_peer) {
+    // libark marks its ring before it leaves one to carry on elsewhere, so an unmarked ring that
+    // withholds nothing is the whole story, even of a process that was killed.
+    if (volume_ && volume_->Disconnect(socket_, by_peer)) {
+      host_.locks.Remove(lease_.token);
+      agent_.Release(lease_);
+    }
+    server_.sweep_.Schedule();
+  }
+
+  Task<> Serve(AgentHeader request, std::string body) {
+    const std::size_t changes = request.op >= AgentOp::kActivate ? 1 : 0;
+    ++requests_;
+    changing_ += changes;
+    Turnstile::Turn turn(line_);
+    co_await turn.Wait();
+    Result<AgentMessage> reply = co_await Answer(request.op, body);
+    socket_.Reply(request, std::move(reply));
+    --requests_;
+    changing_ -= changes;
+    if (finished()) server_.sweep_.Schedule();
+  }
+
+  Task<Result<AgentMessage>> Answer(AgentOp op, std::string_view body) {
+    switch (op) {
+      case AgentOp::kOpen:
+        return Open(body);
+      case AgentOp::kOpenPoint:
+        return OpenPoint(body);
+      case AgentOp::kCreate:
+        return Create(body);
+      case AgentOp::kSync:
+        return Sync(body);
+      case AgentOp::kActivate:
+        return Activate(body);
+      case AgentOp::kMap:
+        return Map();
+      default:
+        return AnswerWriter(op, body);
+    }
+  }
+
+  static AgentMessage Message(std::string body) { return {.body = std::move(body)}; }
+
+  Task<Result<AgentMessage>> Open(std::string_view name) {
+    ARK_CO_TRY(CheckName(name));
+    ARK_CO_ASSIGN(const v1::VolumeAndMap found,
+                  co_await host_.GetVolume(VolumeId(), std::string(name)));
+    co_return Message(EncodeBody(InfoOf(found.volume()), found.map()));
+  }
+
+  Task<Result<AgentMessage>> OpenPoint(std::string_view name) {
+    ARK_CO_ASSIGN(const PointName point, ParsePoint(name, TimeContext::Current()));
+    ARK_CO_ASSIGN(const PointDescriptor resolved, co_await agent_.Resolve(point));
+    co_return Message(EncodePoint(resolved));
+  }
+
+  Task<Result<AgentMessage>> Create(std::string_view body) {
+    ARK_CO_ASSIGN(const auto wanted, DecodeBody<std::uint64_t>(body));
+    ARK_CO_TRY(CheckName(wanted.rest));
+    v1::CreateVolumeRequest request;
+    request.set_name(std::string(wanted.rest));
+    request.set_size(wanted.head);
+    ARK_CO_TRY(co_await host_.Call(manager_rpc::kCreateVolume, request));
+    co_return AgentMessage();
+  }
+
+  Task<Result<AgentMessage>> Map() {
+    if (!host_.cluster) co_return Error(ErrorCode::kUnavailable, "the agent has no map yet");
+    co_return Message(EncodeMap(host_.cluster->map()));
+  }
+
+  Task<Result<AgentMessage>> Sync(std::string_view body) {
+    ARK_CO_ASSIGN(const auto request, DecodeBody<SyncRequest>(body));
+    ARK_CO_TRY(CheckName(request.rest));
+    const SyncMode mode = request.head.mode == 0 ? SyncMode::kDurable : SyncMode::kGlance;
+    ARK_CO_ASSIGN(
+        const ProtectionReport report,
+        co_await agent_.Sync(std::string(request.rest), mode, Duration(request.head.limit_ns)));
+    co_return Message(EncodeReport(report));
+  }
+
+  Task<Result<AgentMessage>> Activate(std::string_view body) {
+    ARK_CO_ASSIGN(const auto request, DecodeBody<ActivateRequest>(body));
+    Lease lease = request.head.lease;
+    if (volume_ || lease.volume == VolumeId()) {
+      co_return Error(ErrorCode::kInvalid, "a connection can write exactly one volume");
+    }
+    ARK_CO_ASSIGN(v1::VolumeAndMap found, co_await host_.GetVolume(lease.volume, std::string()));
+    const std::shared_ptr<LocalVolume> volume = agent_.Adopt(found.volume());
+    AgentMessage reply;
+    if (lease.epoch == WriterEpoch()) {
+      lease.token = NewRequestId();
+      ARK_CO_ASSIGN(reply.descriptor, host_.locks.Create(lease.token, peer_.pid));
+      ARK_CO_ASSIGN(found, co_await Acquire(*volume, lease.token));
+      lease.epoch = WriterEpoch(found.volume().writer_epoch());
+    }
+    const v1::VolumeRecord& record = volume->record();
+    if (record.writer_epoch() != lease.epoch.value || !record.has_holder() ||
+        record.holder().attachment() != lease.token) {
+      co_return Error(ErrorCode::kFenced,
+                      fmt::format("volume '{}' has been taken over by another writer; close it and "
+                                  "open it again",
+                                  record.name()));
+    }
+    if (socket_.closed()) co_return Error(ErrorCode::kUnavailable, "the writer has gone");
+    volume_ = volume;
+    lease_ = lease;
+    bulk_ = request.head.bulk != 0;
+    volume->Connect(socket_, lease, bulk_);
+    VolumeInfo info = InfoOf(record);
+    info.lease = lease;
+    reply.body = EncodeBody(info, found.map());
+    co_return reply;
+  }
+
+  Task<Result<v1::VolumeAndMap>> Acquire(LocalVolume& volume, std::uint64_t token) {
+    Turnstile::Turn turn(volume.epoch_line());
+    co_await turn.Wait();
+    // The manager would refuse as well, but cannot say which process it is.
+    const BootTime began = host_.reactor.Now();
+    while (host_.locks.IsAlive(volume.record().holder().attachment())) {
+      const std::uint64_t holder = volume.record().holder().attachment();
+      if (host_.reactor.Now() - began >
+          (host_.locks.IsDying(holder) ? kDyingHolderPatience : kHolderPatience)) {
+        co_return Error(
+            ErrorCode::kBusy,
+            fmt::format("volume '{}' is in use by {} on host '{}'; stop that first, or "
+                        "open the volume read-only",
+                        volume.record().name(), host_.locks.Describe(holder), host_.name));
+      }
+      co_await host_.reactor.Sleep(kHolderRecheck);
+    }
+    agent_.SendHeartbeat();
+    v1::AcquireWriterRequest request;
+    request.set_id(volume.record().id());
+    request.mutable_holder()->set_agent(host_.name);
+    request.mutable_holder()->set_attachment(token);
+    ARK_CO_ASSIGN(v1::VolumeAndMap acquired,
+                  co_await host_.Call(manager_rpc::kAcquireWriter, request));
+    volume.Update(acquired.volume());
+    co_return acquired;
+  }
+
+  Task<Result<AgentMessage>> AnswerWriter(AgentOp op, std::string_view body) {
+    if (op != AgentOp::kRing && op != AgentOp::kResize && op != AgentOp::kDeactivate) {
+      co_return Error(ErrorCode::kUnsupported, "the agent does not know this request");
+    }
+    if (!volume_ || !volume_->IsWriter(socket_)) {
+      co_return Error(ErrorCode::kFenced, "this connection is not the volume's writer");
+    }
+    AgentMessage reply;
+    if (op == AgentOp::kRing) {
+      ARK_CO_ASSIGN(reply.descriptor, volume_->NewRing(socket_));
+      co_return reply;
+    }
+    ARK_CO_ASSIGN(const auto argument, DecodeBody<std::uint64_t>(body));
+    if (op == AgentOp::kDeactivate) {
+      co_await Deactivate(argument.head != 0);
+      co_return reply;
+    }
+    v1::ResizeVolumeRequest request;
+    request.set_id(lease_.volume.value);
+    request.set_size(argument.head);
+    request.set_writer_epoch(lease_.epoch.value);
+    ARK_CO_ASSIGN(const v1::VolumeRecord resized,
+                  co_await host_.Call(manager_rpc::kResizeVolume, request));
+    volume_->Update(resized);
+    co_return reply;
+  }
+
+  // The lease goes back after the seal, so that a successor elsewhere finds the stores ready.
+  Task<> Deactivate(bool finished) {
+    const std::shared_ptr<Protector> protector = volume_->protector();
+    if (protector) co_await protector->Close(bulk_ ? kBulkCloseLimit : kCloseLimit);
+    volume_->Disconnect(socket_, finished);
+    host_.locks.Remove(lease_.token);
+    if (finished) agent_.Release(lease_);
+    volume_.reset();
+  }
+
+  SocketServer& server_;
+  Host& host_;
+  Agent& agent_;
+  ucred peer_;
+  bool allowed_;
+  std::shared_ptr<LocalVolume> volume_;
+  Lease lease_;
+  bool bulk_ = false;
+  std::size_t requests_ = 0;
+  std::size_t changing_ = 0;
+  Turnstile line_;
+  AgentSocket socket_;
+  TaskScope tasks_;
+};
+
+SocketServer::SocketServer(Host& host, Agent& agent, Fd listener, std::vector<uid_t> allowed_users)
+    : host_(host),
+      agent_(agent),
+      listener_(std::move(listener)),
+      allowed_users_(std::move(allowed_users)),
+      sweep_(host.reactor,
+             [this] { sessions_.remove_if([](const Session& one) { return one.finished(); }); }),
+      retry_(host.reactor, [this] { Accept(); }),
+      watch_(host.reactor, listener_.get(), [this](std::uint32_t) { Accept(); }) {
+  allowed_users_.push_back(0);
+  allowed_users_.push_back(geteuid());
+}
+
+SocketServer::~SocketServer() = default;
+
+void SocketServer::Accept() {
+  for (;;) {
+    Fd accepted(accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+    if (!accepted.valid()) break;
+    ucred peer{};
+    socklen_t length = sizeof peer;
+    if (getsockopt(accepted.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) != 0) continue;
+    sessions_.emplace_back(*this, std::move(accepted), peer,
+                           std::ranges::count(allowed_users_, peer.uid) > 0);
+  }
+  // Out of descriptors, most likely. The callers still waiting will cause no new edge.
+  if (errno != EAGAIN) retry_.Start(50ms);
+}
+
+}  // namespace ark

@@ -13,7 +13,7 @@
 
 namespace ark {
 
-// POINT, FILE, --format and --bwlimit.
+// POINT, FILE, --format, --bwlimit and --salvage.
 std::vector<Parameter> ExportParameters();
 
 struct ExportSource {

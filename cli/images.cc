@@ -10,6 +10,7 @@
 #include "cli/terminal.h"
 #include "proto/agent/history_control.h"
 #include "restore/image.h"
+#include "restore/salvage.h"
 
 namespace ark {
 namespace {
@@ -228,6 +229,27 @@ Status Restore(Invocation& call) {
   return {};
 }
 
+Status ReportExport(const Invocation& call, bool stdout_is_taken, Json json, std::string text,
+                    const std::vector<ByteRange>& lost) {
+  Json ranges = Json::Array();
+  for (const ByteRange& range : lost) {
+    ranges.Push(Json::Object({{"offset", range.offset}, {"length", range.length}}));
+    text += fmt::format("\nLost: {} bytes at offset {}", range.length, range.offset);
+  }
+  json.Set("lost", ranges);
+  if (stdout_is_taken) {
+    Note(call.json() ? json.Dump() : text);
+  } else {
+    call.Report(json, text);
+  }
+  if (lost.empty()) return {};
+  return Error(
+      ErrorCode::kCorrupt,
+      fmt::format(
+          "{} was written with zeros for the ranges that are lost; check its filesystem before use",
+          call.Text("FILE")));
+}
+
 const CommandFamily kFamily(Section::kImages, [] {
   return std::vector<Command>{
       {"import",
@@ -250,7 +272,8 @@ const CommandFamily kFamily(Section::kImages, [] {
 std::vector<Parameter> ExportParameters() {
   return {PointArgument(),
           Argument("FILE", "A file, a block device, a pipe, or - for standard output"),
-          FormatOption("Of FILE").Default("raw"), LimitOption()};
+          FormatOption("Of FILE").Default("raw"), LimitOption(),
+          Flag("--salvage", "Write zeros for what is damaged beyond repair, and list it")};
 }
 
 Result<PointName> CheckExport(Invocation& call) {
@@ -275,9 +298,11 @@ Status RunExport(Invocation& call, Reactor& reactor, const ExportSource& source)
   CatchInterrupts();
   const std::uint64_t size = source.data.size();
   ARK_ASSIGN(const auto target, CreateImage(path, destination, format, size));
+  SalvagingSource salvaging(source.data);
+  CopySource& data = call.Has("--salvage") ? salvaging : source.data;
   const auto copy = [&]() -> Result<std::uint64_t> {
     ARK_ASSIGN(const std::uint64_t bytes,
-               CopyWithProgress(call, reactor, "Exporting", source.data, *target));
+               CopyWithProgress(call, reactor, "Exporting", data, *target));
     if (source.validate) ARK_TRY(source.validate());
     ARK_TRY(RunTask(reactor, target->Finish()));
     return bytes;
@@ -288,21 +313,16 @@ Status RunExport(Invocation& call, Reactor& reactor, const ExportSource& source)
         written.error(), "export " + resolved,
         IsWrittenInPlace(destination) ? "What was written is incomplete" : "No file was written");
   }
-  const std::string text =
-      fmt::format("Exported {} to {} ({}): {}, of which {} is data.", resolved, path,
-                  NameOf(format), FormatSize(size), FormatSize(*written));
-  const Json json = Json::Object({{"point", resolved},
-                                  {"at", source.time},
-                                  {"file", path},
-                                  {"format", NameOf(format)},
-                                  {"size", size},
-                                  {"copied", *written}});
-  if (destination == Destination::kStandardOutput) {
-    Note(call.json() ? json.Dump() : text);
-  } else {
-    call.Report(json, text);
-  }
-  return {};
+  return ReportExport(call, destination == Destination::kStandardOutput,
+                      Json::Object({{"point", resolved},
+                                    {"at", source.time},
+                                    {"file", path},
+                                    {"format", NameOf(format)},
+                                    {"size", size},
+                                    {"copied", *written}}),
+                      fmt::format("Exported {} to {} ({}): {}, of which {} is data.", resolved,
+                                  path, NameOf(format), FormatSize(size), FormatSize(*written)),
+                      salvaging.Lost());
 }
 
 }  // namespace ark

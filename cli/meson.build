@@ -14,6 +14,7 @@ cli_frame_dep = declare_dependency(
       'local/daemon.cc',
       'local/installation.cc',
       'local/layout.cc',
+      'local/membership.cc',
       'local/supervisor.cc',
       'timeline_view.cc',
       cpp_args: '-DARK_LIBDIR="@0@"'.format(get_option('libdir')),
@@ -30,13 +31,12 @@ cli_sources = files(
   'main.cc',
   'session.cc',
   'status.cc',
+  'timeline.cc',
   'volumes.cc',
 )
-cli_needs = [cli_frame_dep]
+cli_needs = [cli_frame_dep, client_dep]
 subdir('history')
 subdir('operations')
 subdir('snapshots')
 
-if is_variable('client_dep')
-  ark_cli = executable('ark', cli_sources, dependencies: [cli_needs, client_dep], install: true)
-endif
+ark_cli = executable('ark', cli_sources, dependencies: cli_needs, install: true)

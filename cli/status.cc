@@ -33,7 +33,7 @@ class Survey {
   Status Take(const std::string& ark_dir, ManagerClient& manager) {
     ARK_ASSIGN(const std::optional<Layout> layout, LoadLayout(ark_dir));
     if (layout) {
-      for (const Daemon& daemon : DaemonsOf(ark_dir, *layout)) AddProcess(daemon);
+      for (const Daemon& daemon : DaemonsOf(ark_dir, *layout)) AddProcess(daemon, !layout->node);
       stopped_ = !manager.Addresses() && std::ranges::all_of(rows_, [](const DaemonRow& row) {
         return row.state == "dead";
       });
@@ -135,13 +135,14 @@ class Survey {
     health_ = std::max(health_, severity);
   }
 
-  void AddProcess(const Daemon& daemon) {
+  // A node's manager is not `alone`: another may lead.
+  void AddProcess(const Daemon& daemon, bool alone) {
     Sighting seen = daemon.Look();
     if (seen.state == DaemonState::kDying) seen = {};
     const std::string state(NameOf(seen.state));
     rows_.push_back({daemon.name, daemon.role, seen.pid, state, daemon.path});
     if (seen.state == DaemonState::kRunning) return;
-    const bool control = daemon.role == "etcd" || daemon.role == "manager";
+    const bool control = alone && (daemon.role == "etcd" || daemon.role == "manager");
     AddProblem(control ? v1::HEALTH_UNAVAILABLE : v1::HEALTH_DEGRADED, "daemon-" + state,
                fmt::format("{} is {}{}", daemon.name, state,
                            control || daemon.role == "agent"

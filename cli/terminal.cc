@@ -39,6 +39,8 @@ std::string FormatTable(const Table& rows) {
   return text;
 }
 
+std::string FormatListing(const Table& rows) { return rows.size() > 1 ? FormatTable(rows) : ""; }
+
 std::size_t TerminalColumns(int fd) {
   winsize size{};
   return ioctl(fd, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;

@@ -15,6 +15,8 @@ namespace ark {
 // Aligned columns. The first row is the heading, if there is to be one.
 using Table = std::vector<std::vector<std::string>>;
 std::string FormatTable(const Table& rows);
+// The same, but nothing if there is only a heading.
+std::string FormatListing(const Table& rows);
 
 // Of the terminal on `fd`, or 80.
 std::size_t TerminalColumns(int fd);

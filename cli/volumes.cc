@@ -67,7 +67,7 @@ Status ListVolumes(Invocation& call) {
     table.push_back({volume.name(), FormatSize(volume.size()), volume.pool(), state,
                      RoughCreationTime(volume)});
   }
-  call.Report(json, table.size() > 1 ? FormatTable(table) : "");
+  call.Report(json, FormatListing(table));
   return {};
 }
 

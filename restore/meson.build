@@ -8,6 +8,7 @@ restore_dep = declare_dependency(
     'image.cc',
     'qcow2.cc',
     'qcow2_truncation.cc',
+    'salvage.cc',
     'subprocess.cc',
     dependencies: restore_needs,
   ),

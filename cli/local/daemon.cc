@@ -128,6 +128,10 @@ std::string_view NameOf(DaemonState state) {
   return state == DaemonState::kFrozen ? "frozen" : "dead";
 }
 
+bool Daemon::HasArgument(std::string_view argument) const {
+  return std::ranges::count(arguments, argument) > 0;
+}
+
 Sighting Daemon::Look() const {
   const Fd file(open(LockPath(*this).c_str(), O_RDONLY | O_CLOEXEC));
   flock lock = WholeFile();

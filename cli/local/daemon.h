@@ -35,6 +35,7 @@ struct Daemon {
   std::vector<std::string> arguments;
 
   std::string LogPath() const { return ark_dir + "/logs/" + name + ".log"; }
+  bool HasArgument(std::string_view argument) const;
   Sighting Look() const;
 };
 

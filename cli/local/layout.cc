@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <fstream>
 #include <sstream>
@@ -14,7 +15,15 @@ namespace {
 
 constexpr std::string_view kFormat = "ark-local-cluster";
 constexpr std::uint64_t kVersion = 1;
-constexpr const char* kAnyLoopbackPort = "127.0.0.1:0";
+
+std::string AnyPort(const Layout& layout) {
+  return (layout.node ? layout.node->address : "127.0.0.1") + ":0";
+}
+std::string Host(const Layout& layout) { return layout.node ? layout.node->host : "localhost"; }
+// Unique in the cluster.
+std::string NumberedName(const Layout& layout, std::string_view kind, std::size_t index) {
+  return fmt::format("{}{}-{}", layout.node ? layout.node->host + "-" : "", kind, index + 1);
+}
 
 // etcd has no access control here, so it listens on sockets in run/, which only the cluster's owner
 // can reach; nor can their addresses be taken while it is away. It wants a port even in these
@@ -41,28 +50,43 @@ Daemon Manager(const std::string& ark_dir, const Layout& layout) {
           "manager",
           ark_dir + "/manager",
           "ark-manager",
-          {"--name", "manager", "--etcd", "unix:etcd.sock:0", "--listen", kAnyLoopbackPort,
+          {"--name", "manager", "--etcd", "unix:etcd.sock:0", "--listen", AnyPort(layout),
            "--write-config", ark_dir, "--default-pool", std::to_string(layout.first_chunk_servers),
            "--expect-stores", std::to_string(layout.store_paths.size())}};
 }
 
-Daemon ChunkServer(const std::string& ark_dir, const Layout& layout, std::uint64_t number) {
-  const std::string name = fmt::format("chunk-{}", number);
-  const std::string path = fmt::format("{}/{}.img", ark_dir, name);
-  Daemon daemon{ark_dir,
-                name,
-                "chunk",
-                path,
-                "ark-chunk",
-                {"--name", name, "--device", path, "--create", std::to_string(layout.device_bytes),
-                 "--threads", std::to_string(layout.chunk_threads), "--dir", ark_dir, "--host",
-                 "localhost", "--listen", kAnyLoopbackPort}};
-  if (layout.prefill) daemon.arguments.emplace_back("--prefill");
+Daemon NodeManager(const std::string& ark_dir, const NodeSettings& node) {
+  const std::string name = node.host + "-manager";
+  return {ark_dir,
+          name,
+          "manager",
+          ark_dir + "/manager",
+          "ark-manager",
+          {"--name", name, "--etcd", node.etcd, "--listen",
+           fmt::format("{}:{}", node.address, node.manager_port)}};
+}
+
+Daemon ChunkServer(const std::string& ark_dir, const Layout& layout, const std::string& name,
+                   const AddedDevice& device) {
+  Daemon daemon{
+      ark_dir,
+      name,
+      "chunk",
+      device.path,
+      "ark-chunk",
+      {"--name", name, "--device", device.path, "--threads", std::to_string(device.threads),
+       "--dir", ark_dir, "--host", Host(layout), "--listen", AnyPort(layout)}};
+  if (device.create_bytes != 0) {
+    daemon.arguments.push_back(fmt::format("--create={}", device.create_bytes));
+    if (layout.prefill) daemon.arguments.emplace_back("--prefill");
+  }
+  if (layout.node && !layout.node->rack.empty())
+    daemon.arguments.push_back("--rack=" + layout.node->rack);
   return daemon;
 }
 
 Daemon Store(const std::string& ark_dir, const Layout& layout, std::size_t index) {
-  const std::string name = fmt::format("store-{}", index + 1);
+  const std::string name = NumberedName(layout, "store", index);
   const std::string& given = layout.store_paths[index];
   const std::string path = given.starts_with('/') ? given : ark_dir + "/" + given;
   Daemon daemon{ark_dir,
@@ -70,23 +94,53 @@ Daemon Store(const std::string& ark_dir, const Layout& layout, std::size_t index
                 "store",
                 path,
                 "ark-store",
-                {"--name", name, "--data", path, "--dir", ark_dir, "--listen", kAnyLoopbackPort,
-                 "--data-listen", kAnyLoopbackPort}};
+                {"--name", name, "--data", path, "--dir", ark_dir, "--listen", AnyPort(layout),
+                 "--host", Host(layout), "--data-listen", AnyPort(layout)}};
   if (layout.store_bytes != 0) {
     daemon.arguments.push_back(fmt::format("--store-size={}", layout.store_bytes));
   }
   return daemon;
 }
 
-Daemon Agent(const std::string& ark_dir) {
+Daemon Agent(const std::string& ark_dir, const Layout& layout) {
+  const std::string name = layout.node ? layout.node->host : "agent";
   const std::string path = ark_dir + "/agent";
-  return {ark_dir, "agent",     "agent",
-          path,    "ark-agent", {"--name", "agent", "--data", path, "--dir", ark_dir}};
+  return {
+      ark_dir,     name,
+      "agent",     path,
+      "ark-agent", {"--name", name, "--data", path, "--dir", ark_dir, "--listen", AnyPort(layout)}};
+}
+
+Json EncodeNode(const NodeSettings& node) {
+  return Json::Object({{"host", node.host},
+                       {"rack", node.rack},
+                       {"address", node.address},
+                       {"etcd", node.etcd},
+                       {"manager_port", node.manager_port}});
+}
+
+std::string Text(const Json& json) { return json.AsString().value_or(""); }
+
+void DecodeAdditions(const Json& json, Layout& layout) {
+  for (const Json& device : json["devices"].Elements()) {
+    layout.devices.push_back({Text(device["path"]), device["size"].AsUnsigned().value_or(0),
+                              device["threads"].AsUnsigned().value_or(1)});
+  }
+  for (const Json& name : json["retired"].Elements()) layout.retired.push_back(Text(name));
+  if (const Json node = json["node"]; node["host"].AsString()) {
+    layout.node = {Text(node["host"]), Text(node["rack"]), Text(node["address"]),
+                   Text(node["etcd"]), node["manager_port"].AsUnsigned().value_or(0)};
+  }
 }
 
 }  // namespace
 
 std::string EncodeLayout(const Layout& layout) {
+  Json devices = Json::Array();
+  for (const AddedDevice& device : layout.devices) {
+    devices.Push(Json::Object(
+        {{"path", device.path}, {"size", device.create_bytes}, {"threads", device.threads}}));
+  }
   return Json::Object({{"format", kFormat},
                        {"version", kVersion},
                        {"chunk_servers", layout.chunk_servers},
@@ -95,7 +149,10 @@ std::string EncodeLayout(const Layout& layout) {
                        {"chunk_threads", layout.chunk_threads},
                        {"prefill", layout.prefill},
                        {"store_size", layout.store_bytes},
-                       {"store_paths", layout.store_paths}})
+                       {"store_paths", layout.store_paths},
+                       {"devices", devices},
+                       {"retired", layout.retired},
+                       {"node", layout.node ? EncodeNode(*layout.node) : Json()}})
              .Dump() +
          "\n";
 }
@@ -120,17 +177,20 @@ Result<Layout> DecodeLayout(std::string_view text) {
                 .prefill = json["prefill"].IsTrue(),
                 .store_bytes = number("store_size")};
   for (const Json& path : json["store_paths"].Elements()) {
-    layout.store_paths.push_back(path.AsString().value_or(""));
+    layout.store_paths.push_back(Text(path));
     if (layout.store_paths.back().empty()) return damaged;
   }
   for (const std::uint64_t count :
        {layout.chunk_servers, layout.first_chunk_servers, layout.chunk_threads}) {
     if (count == 0 || count > kLocalDaemonsOfRoleMax) return damaged;
   }
+  DecodeAdditions(json, layout);
   return layout;
 }
 
 std::string LayoutPath(const std::string& ark_dir) { return ark_dir + "/local.json"; }
+
+std::string ConfigPath(const std::string& ark_dir) { return ark_dir + "/cluster.json"; }
 
 Result<std::optional<Layout>> LoadLayout(const std::string& ark_dir) {
   const std::string path = LayoutPath(ark_dir);
@@ -154,14 +214,29 @@ Status SaveLayout(const std::string& ark_dir, const Layout& layout) {
 }
 
 std::vector<Daemon> DaemonsOf(const std::string& ark_dir, const Layout& layout) {
-  std::vector<Daemon> daemons{Etcd(ark_dir), Manager(ark_dir, layout)};
-  for (std::uint64_t number = 1; number <= layout.chunk_servers; ++number) {
-    daemons.push_back(ChunkServer(ark_dir, layout, number));
+  std::vector<Daemon> daemons;
+  if (!layout.node) {
+    daemons = {Etcd(ark_dir), Manager(ark_dir, layout)};
+    for (std::size_t index = 0; index < layout.chunk_servers; ++index) {
+      const std::string name = NumberedName(layout, "chunk", index);
+      daemons.push_back(ChunkServer(
+          ark_dir, layout, name,
+          {fmt::format("{}/{}.img", ark_dir, name), layout.device_bytes, layout.chunk_threads}));
+    }
+  } else if (!layout.node->etcd.empty()) {
+    daemons.push_back(NodeManager(ark_dir, *layout.node));
+  }
+  for (std::size_t index = 0; index < layout.devices.size(); ++index) {
+    daemons.push_back(
+        ChunkServer(ark_dir, layout, NumberedName(layout, "device", index), layout.devices[index]));
   }
   for (std::size_t index = 0; index < layout.store_paths.size(); ++index) {
     daemons.push_back(Store(ark_dir, layout, index));
   }
-  daemons.push_back(Agent(ark_dir));
+  daemons.push_back(Agent(ark_dir, layout));
+  std::erase_if(daemons, [&](const Daemon& daemon) {
+    return std::ranges::count(layout.retired, daemon.name) > 0;
+  });
   return daemons;
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// What a one-machine cluster consists of. Its folder is described in
+// Which daemons this machine runs. Its folder is described in
 // docs/formats/cluster-folder.md.
 
 #include <cstdint>
@@ -14,7 +14,25 @@
 
 namespace ark {
 
-// The options of `ark up`, remembered in local.json.
+// From `ark device add`.
+struct AddedDevice {
+  std::string path{};
+  std::uint64_t create_bytes = 0;  // Zero if it must exist.
+  std::uint64_t threads = 1;
+  friend bool operator==(const AddedDevice&, const AddedDevice&) = default;
+};
+
+// For a host of a larger cluster.
+struct NodeSettings {
+  std::string host{};
+  std::string rack{};
+  std::string address{};
+  std::string etcd{};  // Empty unless it runs a manager.
+  std::uint64_t manager_port = 0;
+  friend bool operator==(const NodeSettings&, const NodeSettings&) = default;
+};
+
+// The options of `ark up` and later additions, remembered in local.json.
 struct Layout {
   std::uint64_t chunk_servers = 3;
   std::uint64_t first_chunk_servers = 3;  // The default pool was made for this many.
@@ -24,6 +42,10 @@ struct Layout {
   std::uint64_t store_bytes = 0;  // Zero for whatever the filesystem has.
   // One for each store: absolute, or inside the cluster's folder, which may so be moved.
   std::vector<std::string> store_paths{};
+  std::vector<AddedDevice> devices{};
+  std::vector<std::string> retired{};  // Names of daemons that are not started any more.
+  // A node has no etcd, and no chunk servers but those of `devices`.
+  std::optional<NodeSettings> node{};
   friend bool operator==(const Layout&, const Layout&) = default;
 };
 
@@ -36,6 +58,8 @@ Result<Layout> DecodeLayout(std::string_view text);
 Result<std::optional<Layout>> LoadLayout(const std::string& ark_dir);
 Status SaveLayout(const std::string& ark_dir, const Layout& layout);
 std::string LayoutPath(const std::string& ark_dir);
+// Of cluster.json, which the manager of a one-machine cluster writes when it starts.
+std::string ConfigPath(const std::string& ark_dir);
 
 // In the order of starting; each uses those before it.
 std::vector<Daemon> DaemonsOf(const std::string& ark_dir, const Layout& layout);

@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "cli/local/installation.h"
+#include "cli/local/layout.h"
 #include "cli/terminal.h"
 #include "proto/control/manager_client.h"
 
@@ -25,7 +26,10 @@ constexpr Duration kSettleLimit = 5s;
 // How long a cluster is given to serve without a daemon that is frozen or cannot start.
 constexpr Duration kHandicapLimit = 3s;
 
-std::string ConfigPath(const std::string& ark_dir) { return ark_dir + "/cluster.json"; }
+// The port that a dead manager has left there may become another cluster's.
+void ForgetAddress(const Daemon& daemon) {
+  if (daemon.HasArgument("--write-config")) unlink(ConfigPath(daemon.ark_dir).c_str());
+}
 
 bool HasJoined(const Daemon& daemon, const v1::ClusterStatus& status) {
   if (daemon.role == "etcd" || daemon.role == "manager") return true;
@@ -36,13 +40,12 @@ bool HasJoined(const Daemon& daemon, const v1::ClusterStatus& status) {
 
 class Starter {
  public:
-  Starter(const std::string& ark_dir, const std::vector<Daemon>& daemons)
-      : ark_dir_(ark_dir), daemons_(daemons), manager_(ark_dir) {}
+  Starter(const std::string& ark_dir, const std::vector<Daemon>& daemons, bool whole_cluster)
+      : ark_dir_(ark_dir), daemons_(daemons), whole_cluster_(whole_cluster), manager_(ark_dir) {}
 
   Result<std::vector<std::string>> Run() {
     const bool prefill = std::ranges::any_of(daemons_, [](const Daemon& daemon) {
-      return std::ranges::count(daemon.arguments, "--prefill") > 0 &&
-             access(daemon.path.c_str(), F_OK) != 0;
+      return daemon.HasArgument("--prefill") && access(daemon.path.c_str(), F_OK) != 0;
     });
     const BootTime began = SystemClock().Now();
     ProgressBar bar("Starting");
@@ -84,8 +87,7 @@ class Starter {
       frozen_ = fmt::format("{} is frozen, and waits for SIGCONT or 'ark down'", daemon.name);
     }
     if (state != DaemonState::kDead) return {};
-    // The port that it names may be another cluster's by now.
-    if (daemon.role == "manager") unlink(ConfigPath(ark_dir_).c_str());
+    ForgetAddress(daemon);
     ARK_ASSIGN(const std::string executable, FindDaemonProgram(daemon.program));
     ARK_ASSIGN(Launch launch, Launch::Start(daemon, executable));
     launches_.emplace(daemon.name, std::move(launch));
@@ -108,7 +110,7 @@ class Starter {
         return waiting(daemon.name + " has not joined");
       }
     }
-    if (status->health() == v1::HEALTH_OK) return {};
+    if (!whole_cluster_ || status->health() == v1::HEALTH_OK) return {};
     if (status->health() == v1::HEALTH_DEGRADED) {
       serving_since_ = serving_since.value_or(SystemClock().Now());
       if (started_.empty() || SystemClock().Now() - *serving_since_ > kSettleLimit) return {};
@@ -119,6 +121,7 @@ class Starter {
 
   const std::string& ark_dir_;
   const std::vector<Daemon>& daemons_;
+  bool whole_cluster_;
   ManagerClient manager_;
   std::map<std::string, Launch> launches_;
   std::vector<std::string> started_;
@@ -130,12 +133,11 @@ class Starter {
 }  // namespace
 
 Result<std::vector<std::string>> BringUp(const std::string& ark_dir,
-                                         const std::vector<Daemon>& daemons) {
-  return Starter(ark_dir, daemons).Run();
+                                         const std::vector<Daemon>& daemons, bool whole_cluster) {
+  return Starter(ark_dir, daemons, whole_cluster).Run();
 }
 
-Result<std::vector<std::string>> BringDown(const std::string& ark_dir,
-                                           const std::vector<Daemon>& daemons) {
+Result<std::vector<std::string>> BringDown(const std::vector<Daemon>& daemons) {
   std::vector<std::string> stopped;
   Status outcome;
   // The manager goes before the chunk servers, or it would take their ends for failures.
@@ -151,7 +153,7 @@ Result<std::vector<std::string>> BringDown(const std::string& ark_dir,
     if (Status done = StopDaemons(alive); !done) outcome = std::move(done);
   }
   ARK_TRY(outcome);
-  unlink(ConfigPath(ark_dir).c_str());
+  std::ranges::for_each(daemons, ForgetAddress);
   return stopped;
 }
 

@@ -1,21 +1,14 @@
 // ark up, ark down
 
-#include <fcntl.h>
 #include <fmt/format.h>
-#include <sys/file.h>
-#include <sys/stat.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <filesystem>
 
-#include "base/fd.h"
 #include "base/text/quantities.h"
 #include "cli/command.h"
-#include "cli/local/installation.h"
-#include "cli/local/layout.h"
+#include "cli/local/membership.h"
 #include "cli/local/supervisor.h"
-#include "cli/terminal.h"
 
 namespace ark {
 namespace {
@@ -24,29 +17,6 @@ namespace fs = std::filesystem;
 
 constexpr std::uint64_t kStoresByDefault = 2;
 constexpr std::uint64_t kDeviceBytesMin = 16 * kMiB;
-
-bool Exists(const std::string& path) {
-  std::error_code ignored;
-  return fs::exists(fs::symlink_status(path, ignored));
-}
-
-Status MakePrivateFolder(const std::string& path) {
-  std::error_code failure;
-  const bool created = fs::create_directories(path, failure);
-  if (failure) return Error::FromErrno(failure.value(), "cannot create the folder " + path);
-  // A folder with other things in it keeps its mode; all that Ark puts there is private anyway.
-  if (created || fs::is_empty(path, failure)) chmod(path.c_str(), S_IRWXU);
-  return {};
-}
-
-// Keeps other runs of `up` and `down` waiting.
-Result<Fd> LockFolder(const std::string& ark_dir) {
-  Fd folder(open(ark_dir.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  if (!folder.valid() || flock(folder.get(), LOCK_EX) != 0) {
-    return Error::FromErrno(errno, "cannot lock " + ark_dir);
-  }
-  return folder;
-}
 
 Error NotLocal(const std::string& ark_dir) {
   return {ErrorCode::kExists,
@@ -118,7 +88,7 @@ Status CheckNothingIsDropped(const std::string& ark_dir, const Layout& old, cons
   const std::vector<Daemon> kept = DaemonsOf(ark_dir, next);
   for (const Daemon& daemon : DaemonsOf(ark_dir, old)) {
     if (std::ranges::count(kept, daemon.path, &Daemon::path) > 0) continue;
-    if (Exists(daemon.path) || daemon.Look().state != DaemonState::kDead) {
+    if (PathExists(daemon.path) || daemon.Look().state != DaemonState::kDead) {
       return Error(ErrorCode::kExists,
                    fmt::format("these options would abandon {} and its data in {}; run 'ark up' "
                                "without them, or set ARK_DIR to another folder for a new cluster",
@@ -136,48 +106,22 @@ Status CheckNothingIsDropped(const std::string& ark_dir, const Layout& old, cons
   return {};
 }
 
-// A first start that fails is undone, so that the next may have other options and no space stays
-// taken. Only what this run created is removed.
-Result<std::vector<std::string>> StartNewCluster(const std::string& ark_dir,
-                                                 const std::vector<Daemon>& daemons) {
-  std::vector<std::string> created{LayoutPath(ark_dir)};
-  for (const Daemon& daemon : daemons) {
-    if (!Exists(daemon.path)) created.push_back(daemon.path);
-  }
-  auto started = BringUp(ark_dir, daemons);
-  if (!started && BringDown(ark_dir, daemons)) {
-    std::error_code ignored;
-    for (const std::string& path : created) fs::remove_all(path, ignored);
-  }
-  return started;
-}
-
 Status Up(Invocation& call) {
   const std::string& ark_dir = call.ark_dir();
-  umask(S_IRWXG | S_IRWXO);
   // Wrong usage leaves nothing behind.
   ARK_TRY(ChooseLayout(call, std::nullopt));
   ARK_TRY(MakePrivateFolder(ark_dir));
   ARK_ASSIGN(const Fd lock, LockFolder(ark_dir));
   ARK_ASSIGN(const std::optional<Layout> old, LoadLayout(ark_dir));
-  const bool ran_before = Exists(ark_dir + "/etcd");
-  if (!old && !ran_before && Exists(ark_dir + "/cluster.json")) return NotLocal(ark_dir);
+  const bool ran_before = PathExists(ark_dir + "/etcd");
+  if (!old && !ran_before && PathExists(ConfigPath(ark_dir))) return NotLocal(ark_dir);
   ARK_ASSIGN(const Layout layout, ChooseLayout(call, old));
   if (old) {
     ARK_TRY(CheckNothingIsDropped(ark_dir, *old, layout));
   }
-  const std::vector<Daemon> daemons = DaemonsOf(ark_dir, layout);
-  for (const Daemon& daemon : daemons) ARK_TRY(FindDaemonProgram(daemon.program));
-  for (const char* folder : {"/run", "/logs", "/manager"})
-    ARK_TRY(MakePrivateFolder(ark_dir + folder));
-
-  CatchInterrupts();
-  if (old != layout) {
-    ARK_TRY(SaveLayout(ark_dir, layout));
-  }
   ARK_ASSIGN(const std::vector<std::string> started,
-             old || ran_before ? BringUp(ark_dir, daemons) : StartNewCluster(ark_dir, daemons));
-  for (const Daemon& daemon : daemons) {
+             old || ran_before ? StartLayout(ark_dir, layout) : StartFirstLayout(ark_dir, layout));
+  for (const Daemon& daemon : DaemonsOf(ark_dir, layout)) {
     if (daemon.Look().state == DaemonState::kFrozen)
       Note(daemon.name + " is frozen; it was left so.");
   }
@@ -191,12 +135,12 @@ Status Up(Invocation& call) {
 Status Down(Invocation& call) {
   const std::string& ark_dir = call.ark_dir();
   std::vector<std::string> stopped;
-  if (Exists(ark_dir)) {
+  if (PathExists(ark_dir)) {
     ARK_ASSIGN(const Fd lock, LockFolder(ark_dir));
     ARK_ASSIGN(const std::optional<Layout> layout, LoadLayout(ark_dir));
     if (layout) {
-      ARK_ASSIGN(stopped, BringDown(ark_dir, DaemonsOf(ark_dir, *layout)));
-    } else if (Exists(ark_dir + "/cluster.json")) {
+      ARK_ASSIGN(stopped, BringDown(DaemonsOf(ark_dir, *layout)));
+    } else if (PathExists(ConfigPath(ark_dir))) {
       return NotLocal(ark_dir);
     }
   }

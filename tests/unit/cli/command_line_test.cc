@@ -101,10 +101,24 @@ TEST(LayoutFormat, MatchesItsGoldenTextAndRefusesOthers) {
   "store_paths": [
     "store-1",
     "/backup/store-2"
-  ]
+  ],
+  "devices": [
+    {
+      "path": "/dev/nvme1n1",
+      "size": 0,
+      "threads": 2
+    }
+  ],
+  "retired": [
+    "chunk-2"
+  ],
+  "node": null
 }
 )";
-  const Layout layout{.chunk_servers = 4, .store_paths = {"store-1", "/backup/store-2"}};
+  const Layout layout{.chunk_servers = 4,
+                      .store_paths = {"store-1", "/backup/store-2"},
+                      .devices = {{"/dev/nvme1n1", 0, 2}},
+                      .retired = {"chunk-2"}};
   EXPECT_EQ(EncodeLayout(layout), golden);
   EXPECT_EQ(DecodeLayout(golden).value_or(Layout()), layout);
   EXPECT_TRUE(FailsWith(DecodeLayout(golden.substr(0, 90)), ErrorCode::kCorrupt));

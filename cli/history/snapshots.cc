@@ -1,0 +1,221 @@
+// ark snapshot, ark group
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+#include <tuple>
+
+#include "cli/command.h"
+#include "cli/session.h"
+#include "cli/terminal.h"
+#include "proto/agent/history_control.h"
+#include "proto/history/cluster_history.h"
+
+namespace ark {
+namespace {
+
+using Names = std::vector<std::string>;
+
+Result<std::map<std::string, Names>> ListGroups(ManagerClient& manager) {
+  ARK_ASSIGN(const v1::VolumeList list, manager.Call(manager_rpc::kListVolumes, {}));
+  std::map<std::string, Names> groups;
+  for (const v1::VolumeRecord& volume : list.volumes()) {
+    if (!volume.group().empty()) groups[volume.group()].push_back(volume.name());
+  }
+  return groups;
+}
+
+// A group's disks, or else the name itself, which may be that of a removed volume.
+Result<Names> DisksOf(ManagerClient& manager, const std::string& name) {
+  if (FindVolume(manager, name)) return Names{name};
+  ARK_ASSIGN(auto groups, ListGroups(manager));
+  return groups.contains(name) ? groups[name] : Names{name};
+}
+
+Result<PointName> GivenSnapshot(Invocation& call) {
+  const std::string& text = call.Text("NAME@SNAP");
+  const std::size_t at = text.find('@');
+  if (at == std::string::npos)
+    return call.WrongUsage(fmt::format("name the snapshot too, as in {}@before-upgrade", text));
+  ARK_TRY(call.AsUsage(CheckSnapshotName(text.substr(at + 1))));
+  return call.Point("NAME@SNAP");
+}
+
+Status SnapshotDisk(const std::string& ark_dir, ManagerClient& manager, const std::string& disk,
+                    const std::string& snapshot, WallTime time, BootTime deadline) {
+  const auto left = [deadline] { return std::max<Duration>(deadline - SystemClock().Now(), 1s); };
+  ARK_TRY(SyncVolume(ark_dir, disk, left()));
+  ARK_ASSIGN(const ClusterHistory history, LocateHistory(manager, disk));
+  if (!history.live) return Error(ErrorCode::kNotFound, fmt::format("volume '{}' is gone", disk));
+  return history.client.CreateSnapshot(*history.live, snapshot, time, left());
+}
+
+Status RemoveFromDisk(ManagerClient& manager, const std::string& disk,
+                      const std::string& snapshot) {
+  ARK_ASSIGN(const ClusterHistory history, LocateHistory(manager, disk));
+  return history.client.RemoveSnapshot(disk, snapshot);
+}
+
+// Every instant is a point already, so a snapshot only names one, and keeps it.
+Status CreateSnapshot(Invocation& call) {
+  ARK_ASSIGN(const PointName point, GivenSnapshot(call));
+  ARK_ASSIGN(const Duration limit, call.Interval("--timeout"));
+  const BootTime deadline = SystemClock().Now() + limit;
+  ManagerClient manager(call.ark_dir());
+  ARK_ASSIGN(const Names disks, DisksOf(manager, point.volume));
+  // A disk that is healing has no point at this moment, but will have later ones.
+  for (const std::string& disk : disks) {
+    if (const auto synced = SyncVolume(call.ark_dir(), disk, limit); !synced) {
+      return synced.error().While("cannot create " + FormatPoint(point));
+    }
+  }
+  const WallTime time = std::chrono::floor<std::chrono::microseconds>(SystemClock().WallNow());
+  for (std::size_t i = 0; i < disks.size(); ++i) {
+    const Status made =
+        SnapshotDisk(call.ark_dir(), manager, disks[i], point.snapshot, time, deadline);
+    if (made) continue;
+    for (std::size_t j = 0; j < i; ++j)
+      std::ignore = RemoveFromDisk(manager, disks[j], point.snapshot);
+    return made.error().While("cannot create " + FormatPoint(point));
+  }
+  call.Report(Json::Object({{"name", point.snapshot}, {"at", time}, {"volumes", disks}}),
+              fmt::format("Created {} at {}", FormatPoint(point), FormatTime(time)));
+  return {};
+}
+
+Status RemoveSnapshot(Invocation& call) {
+  ARK_ASSIGN(const PointName point, GivenSnapshot(call));
+  ManagerClient manager(call.ark_dir());
+  ARK_ASSIGN(const Names disks, DisksOf(manager, point.volume));
+  ARK_TRY(call.Confirm(
+      fmt::format("removing the snapshot {} lets that point expire", FormatPoint(point))));
+  // A removal that was cut short can be repeated.
+  Names removed;
+  Status missing;
+  for (const std::string& disk : disks) {
+    const Status outcome = RemoveFromDisk(manager, disk, point.snapshot);
+    if (outcome) {
+      removed.push_back(disk);
+    } else if (outcome.Is(ErrorCode::kNotFound)) {
+      missing = outcome;
+    } else {
+      return outcome;
+    }
+  }
+  if (removed.empty()) return missing;
+  call.Report(Json::Object({{"name", point.snapshot}, {"volumes", removed}}),
+              "Removed " + FormatPoint(point));
+  return {};
+}
+
+// A group's snapshots are those that all of its disks have at one instant.
+Status ListSnapshots(Invocation& call) {
+  ARK_ASSIGN(const std::string name, call.Name("NAME"));
+  ManagerClient manager(call.ark_dir());
+  ARK_ASSIGN(const Names disks, DisksOf(manager, name));
+  std::map<std::pair<WallTime, std::string>, std::size_t> counts;
+  for (const std::string& disk : disks) {
+    ARK_ASSIGN(const ClusterHistory history, LocateHistory(manager, disk));
+    ARK_ASSIGN(const Timeline timeline, history.client.GetTimeline(disk, history.live));
+    for (const TimelinePoint& point : timeline.points) {
+      if (!point.snapshot.empty()) ++counts[{point.at, point.snapshot}];
+    }
+  }
+  Json json = Json::Array();
+  Table table{{"NAME", "AT"}};
+  for (const auto& [key, count] : counts) {
+    if (count < disks.size()) continue;
+    json.Push(Json::Object({{"name", key.second}, {"at", key.first}}));
+    table.push_back({key.second, FormatTime(key.first)});
+  }
+  call.Report(json, FormatListing(table));
+  return {};
+}
+
+Status SetGroup(ManagerClient& manager, const Names& disks, const std::string& group) {
+  v1::UpdateVolumesRequest request;
+  for (const std::string& disk : disks) {
+    v1::VolumeChange& change = *request.add_changes();
+    change.set_name(disk);
+    change.set_group(group);
+  }
+  ARK_TRY(manager.Call(manager_rpc::kUpdateVolumes, request));
+  return {};
+}
+
+Status CreateGroup(Invocation& call) {
+  ARK_ASSIGN(const std::string group, call.Name("GROUP", "group"));
+  const Names& disks = call.All("NAME");
+  for (const std::string& disk : disks) {
+    ARK_TRY(call.AsUsage(CheckName(disk)));
+    if (std::ranges::count(disks, disk) > 1)
+      return call.WrongUsage(fmt::format("volume '{}' is named twice", disk));
+  }
+  ManagerClient manager(call.ark_dir());
+  ARK_ASSIGN(const v1::VolumeList list, manager.Call(manager_rpc::kListVolumes, {}));
+  for (const v1::VolumeRecord& volume : list.volumes()) {
+    if (volume.name() == group || volume.group() == group) {
+      return Error(
+          ErrorCode::kExists,
+          fmt::format("a volume or group '{}' already exists; choose another name", group));
+    }
+    if (!volume.group().empty() && std::ranges::count(disks, volume.name()) > 0) {
+      return Error(ErrorCode::kExists,
+                   fmt::format("volume '{0}' is in the group '{1}'; run 'ark group rm {1}' first",
+                               volume.name(), volume.group()));
+    }
+  }
+  ARK_TRY(SetGroup(manager, disks, group));
+  call.Report(Json::Object({{"name", group}, {"volumes", disks}}),
+              fmt::format("Created the group {} of {}.", group, fmt::join(disks, ", ")));
+  return {};
+}
+
+Status RemoveGroup(Invocation& call) {
+  ARK_ASSIGN(const std::string group, call.Name("GROUP", "group"));
+  ManagerClient manager(call.ark_dir());
+  ARK_ASSIGN(auto groups, ListGroups(manager));
+  if (!groups.contains(group)) {
+    return Error(ErrorCode::kNotFound,
+                 fmt::format("group '{}' does not exist; see 'ark group ls'", group));
+  }
+  ARK_TRY(SetGroup(manager, groups[group], ""));
+  call.Report(Json::Object({{"name", group}, {"volumes", groups[group]}}),
+              fmt::format("Removed the group {}. Its volumes and their snapshots stay.", group));
+  return {};
+}
+
+Status ShowGroups(Invocation& call) {
+  ManagerClient manager(call.ark_dir());
+  ARK_ASSIGN(const auto groups, ListGroups(manager));
+  Json json = Json::Array();
+  Table table{{"NAME", "VOLUMES"}};
+  for (const auto& [group, disks] : groups) {
+    json.Push(Json::Object({{"name", group}, {"volumes", disks}}));
+    table.push_back({group, fmt::format("{}", fmt::join(disks, ", "))});
+  }
+  call.Report(json, FormatListing(table));
+  return {};
+}
+
+const CommandFamily kFamily(Section::kHistory, [] {
+  const Parameter snapshot = Argument("NAME@SNAP", "A volume or group, and the snapshot's name");
+  const Parameter group = Argument("GROUP", "The group");
+  return std::vector<Command>{
+      {"snapshot create",
+       "Name the present moment, and keep it until removed",
+       CreateSnapshot,
+       {snapshot, Option("--timeout", "SECONDS", "Fail if the stores take longer").Default("30")}},
+      {"snapshot rm", "Remove a snapshot", RemoveSnapshot, {snapshot}},
+      {"snapshot ls", "List snapshots", ListSnapshots, {Argument("NAME", "A volume or group")}},
+      {"group create",
+       "Tie together the disks of one guest",
+       CreateGroup,
+       {group, Arguments("NAME", "Its volumes")}},
+      {"group rm", "Dissolve a group", RemoveGroup, {group}},
+      {"group ls", "List the groups", ShowGroups}};
+});
+
+}  // namespace
+}  // namespace ark

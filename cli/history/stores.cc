@@ -1,0 +1,201 @@
+// ark verify, diff and store ls, and the commands that work on --store-dir alone.
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <tuple>
+
+#include "base/text/quantities.h"
+#include "cli/export.h"
+#include "cli/history/store_folders.h"
+#include "cli/session.h"
+#include "cli/terminal.h"
+#include "cli/timeline_view.h"
+#include "proto/agent/history_control.h"
+#include "proto/history/cluster_history.h"
+#include "proto/history/store.pb.h"
+#include "proto/history/store_client.h"
+
+namespace ark {
+namespace {
+
+using Stores = std::map<std::string, std::shared_ptr<StoreApi>>;
+using Labels = std::map<std::string, std::string>;
+
+// One after the other, each mending itself from the rest. Both maps are by address.
+Status VerifyStores(Invocation& call, const Stores& stores, const Labels& labels) {
+  spb::VerifyReply total;
+  std::vector<std::string> findings;
+  std::vector<std::string> unchecked;
+  ProgressBar bar("Verifying");
+  for (const auto& [address, store] : stores) {
+    const std::string& label = labels.contains(address) ? labels.at(address) : address;
+    bar.Say(label);
+    spb::VerifyRequest request;
+    request.set_name(call.Text("NAME"));
+    for (const auto& peer : stores) {
+      if (peer.first != address) request.add_peers(peer.first);
+    }
+    const auto reply = store->Verify(request);
+    if (!reply) {
+      unchecked.push_back(label);
+      findings.push_back(fmt::format("{}: {}", label, reply.error().message()));
+      continue;
+    }
+    total.set_checked_bytes(total.checked_bytes() + reply->checked_bytes());
+    total.set_repaired(total.repaired() + reply->repaired());
+    total.set_lost(total.lost() + reply->lost());
+    total.set_histories(total.histories() + reply->histories());
+    for (const std::string& finding : reply->findings())
+      findings.push_back(fmt::format("{}: {}", label, finding));
+  }
+  bar.Erase();
+  if (call.Has("NAME") && total.histories() == 0 && findings.empty()) {
+    return Error(
+        ErrorCode::kNotFound,
+        fmt::format("no store has a history of '{}'; see 'ark ls --all'", call.Text("NAME")));
+  }
+  std::string text;
+  for (const std::string& finding : findings) text += finding + "\n";
+  call.Report(
+      Json::Object({{"repaired", total.repaired()},
+                    {"lost", total.lost()},
+                    {"checked", total.checked_bytes()},
+                    {"findings", findings},
+                    {"unchecked", unchecked}}),
+      text + fmt::format("Checked {}: {} repaired, {} lost.", FormatSize(total.checked_bytes()),
+                         total.repaired(), total.lost()));
+  if (total.lost() > 0) {
+    return Error(ErrorCode::kCorrupt,
+                 "some history is damaged and could not be mended; 'ark export --salvage' gives "
+                 "what is left of a point");
+  }
+  if (unchecked.empty()) return {};
+  return Error(ErrorCode::kUnavailable, fmt::format("{} could not be checked; see 'ark status'",
+                                                    fmt::join(unchecked, ", ")));
+}
+
+Status Verify(Invocation& call) {
+  if (call.Has("NAME")) ARK_TRY(call.Name("NAME"));
+  ARK_ASSIGN(const v1::Catalog catalog,
+             ManagerClient(call.ark_dir()).Call(manager_rpc::kGetCatalog, {}));
+  Stores stores;
+  Labels labels;
+  for (const v1::StoreRecord& store : catalog.stores()) {
+    stores[store.rpc_address()] = ConnectStore(store.rpc_address());
+    labels[store.rpc_address()] = store.name();
+  }
+  return VerifyStores(call, stores, labels);
+}
+
+Status Diff(Invocation& call) {
+  ARK_ASSIGN(const PointName from, call.Point("FROM"));
+  ARK_ASSIGN(const PointName to, call.Point("TO"));
+  if (from.volume != to.volume) return call.WrongUsage("give two points of one volume");
+  // Brings the history up to now.
+  std::ignore = QueryProtection(call.ark_dir(), from.volume);
+  ManagerClient manager(call.ark_dir());
+  ARK_ASSIGN(const ClusterHistory history, LocateHistory(manager, from.volume));
+  ARK_ASSIGN(const PointDescriptor first, history.client.Resolve(from, history.live));
+  ARK_ASSIGN(const PointDescriptor second, history.client.Resolve(to, history.live));
+  ARK_ASSIGN(const std::vector<ByteRange> ranges, history.client.Diff(first, second));
+  Json list = Json::Array();
+  Table table{{"OFFSET", "LENGTH"}};
+  std::uint64_t changed = 0;
+  for (const ByteRange& range : ranges) {
+    list.Push(Json::Object({{"offset", range.offset}, {"length", range.length}}));
+    table.push_back({std::to_string(range.offset), std::to_string(range.length)});
+    changed += range.length;
+  }
+  call.Report(
+      Json::Object(
+          {{"from", first.time}, {"to", second.time}, {"changed", changed}, {"ranges", list}}),
+      FormatListing(table) + fmt::format("{} changed between {} and {}.", FormatSize(changed),
+                                         FormatTime(first.time), FormatTime(second.time)));
+  return {};
+}
+
+Status ListStores(Invocation& call) {
+  ARK_ASSIGN(const v1::ClusterStatus status,
+             ManagerClient(call.ark_dir()).Call(manager_rpc::kGetStatus, {}));
+  Json json = Json::Array();
+  Table table{{"NAME", "STATE", "HOST", "USED", "CAPACITY", "PATH"}};
+  for (const v1::MemberStatus& store : status.members()) {
+    if (store.role() != "store") continue;
+    json.Push(Json::Object({{"name", store.name()},
+                            {"state", store.state()},
+                            {"host", store.host()},
+                            {"path", store.path()},
+                            {"used", store.used_bytes()},
+                            {"capacity", store.capacity_bytes()}}));
+    table.push_back({store.name(), store.state(), store.host(), FormatSize(store.used_bytes()),
+                     FormatSize(store.capacity_bytes()), store.path()});
+  }
+  call.Report(json, FormatListing(table));
+  return {};
+}
+
+Status ListFolders(Invocation& call) {
+  ARK_ASSIGN(const StoreFolders folders, StoreFolders::Open(call.store_dirs(), /*mend=*/false));
+  ARK_ASSIGN(const std::vector<Timeline> timelines, folders.History().List());
+  Json json = Json::Array();
+  Table table{{"NAME", "SIZE", "STORED", "NEWEST POINT"}};
+  for (const Timeline& timeline : timelines) {
+    json.Push(Json::Object({{"name", timeline.name},
+                            {"size", timeline.size},
+                            {"stored", timeline.stored_bytes},
+                            {"newest", timeline.newest}}));
+    table.push_back({timeline.name, FormatSize(timeline.size), FormatSize(timeline.stored_bytes),
+                     FormatTime(timeline.newest)});
+  }
+  call.Report(json, FormatListing(table));
+  return {};
+}
+
+Status FolderTimeline(Invocation& call) {
+  ARK_ASSIGN(const std::string name, call.Name("NAME"));
+  ARK_ASSIGN(const StoreFolders folders, StoreFolders::Open(call.store_dirs(), /*mend=*/false));
+  ARK_ASSIGN(const Timeline timeline, folders.History().GetTimeline(name, std::nullopt));
+  call.Report(TimelineAsJson(timeline), TimelineAsText(timeline, TerminalColumns(STDOUT_FILENO)));
+  return {};
+}
+
+Status VerifyFolders(Invocation& call) {
+  if (call.Has("NAME")) ARK_TRY(call.Name("NAME"));
+  // Alone, a store has nothing to be mended from, and is left exactly as it is.
+  ARK_ASSIGN(const StoreFolders folders,
+             StoreFolders::Open(call.store_dirs(), call.store_dirs().size() > 1));
+  return VerifyStores(call, folders.ByAddress(), {});
+}
+
+Status ExportFromFolders(Invocation& call) {
+  ARK_ASSIGN(const PointName name, CheckExport(call));
+  ARK_ASSIGN(const StoreFolders folders, StoreFolders::Open(call.store_dirs(), /*mend=*/false));
+  ARK_ASSIGN(const PointDescriptor point, folders.History().Resolve(name, std::nullopt));
+  ARK_ASSIGN(const auto data, folders.OpenPoint(point));
+  ARK_ASSIGN(const auto reactor, EpollReactor::Create());
+  return RunExport(call, *reactor, {*data, name.volume, point.time});
+}
+
+const CommandFamily kFamily(Section::kHistory, [] {
+  const Parameter some = Argument("NAME", "Only this volume's history").Optional();
+  return std::vector<Command>{
+      {"diff",
+       "List the ranges that changed between two points",
+       Diff,
+       {Argument("FROM", "A point"), Argument("TO", "Another point of the same volume")}},
+      {"verify", "Check every byte in the stores, and mend from the other copy", Verify, {some}},
+      {"store ls", "List the stores", ListStores},
+      {"ls", "List the histories in stores' folders", ListFolders, {}, true},
+      {"timeline",
+       "Show a history, with no daemon running",
+       FolderTimeline,
+       {Argument("NAME", "The volume")},
+       true},
+      {"verify", "Check stores' folders", VerifyFolders, {some}, true},
+      {"export", "Export a point from stores' folders", ExportFromFolders, ExportParameters(),
+       true}};
+});
+
+}  // namespace
+}  // namespace ark

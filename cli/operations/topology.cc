@@ -1,0 +1,353 @@
+// ark cluster, node, device, pool, and store add
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <climits>
+#include <filesystem>
+#include <map>
+
+#include "base/text/quantities.h"
+#include "cli/command.h"
+#include "cli/local/membership.h"
+#include "cli/terminal.h"
+#include "proto/control/admin_client.h"
+
+namespace ark {
+namespace {
+
+using Action = v1::ChangeDeviceRequest;
+
+// In the order of v1::FailureDomain.
+constexpr std::array<const char*, 3> kDomains{"host", "device", "rack"};
+
+Result<v1::Topology> GetTopology(const Invocation& call) {
+  return ManagerClient(call.ark_dir()).Call(manager_rpc::kGetTopology, {});
+}
+
+std::string HostName() {
+  std::array<char, HOST_NAME_MAX + 1> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+Result<std::string> GivenPath(Invocation& call) {
+  if (call.Text("PATH").empty()) return call.WrongUsage("PATH is empty");
+  std::error_code ignored;
+  return (std::filesystem::absolute(call.Text("PATH"), ignored) / "")
+      .lexically_normal()
+      .parent_path()
+      .string();
+}
+
+// The first node and the later ones differ only in what they must be told.
+Status JoinCluster(Invocation& call) {
+  NodeSettings node{.host = HostName(),
+                    .rack = call.Text("--rack"),
+                    .address = call.Text("--address"),
+                    .etcd = call.Text("--etcd")};
+  if (call.Has("--name")) node.host = call.Text("--name");
+  ARK_TRY(call.AsUsage(CheckName(node.host, "node")));
+  if (node.address.empty() ||
+      (node.address.find(':') != std::string::npos && !node.address.ends_with(']'))) {
+    return call.WrongUsage(
+        "--address takes an IP address without a port, such as 10.0.0.5 or [fd00::5]");
+  }
+  ARK_ASSIGN(node.manager_port, call.Number("--port", 1, UINT16_MAX));
+  std::vector<std::string> managers = call.All("--manager");
+  const std::string own = fmt::format("{}:{}", node.address, node.manager_port);
+  if (!node.etcd.empty() && std::ranges::count(managers, own) == 0) managers.push_back(own);
+  ARK_TRY(CreateNode(call.ark_dir(), node, managers));
+  call.Report(
+      Json::Object({{"name", node.host}, {"managers", managers}}),
+      fmt::format("Node {} is up. Next: 'ark device add', 'ark store add' and 'ark pool create'.\n"
+                  "Other hosts join with: ark node join --manager {} --address THEIR_IP",
+                  node.host, fmt::join(managers, " --manager ")));
+  return {};
+}
+
+Status ListNodes(Invocation& call) {
+  struct Node {
+    std::string rack;
+    std::string agent = "none";
+    std::uint64_t devices = 0;
+    std::uint64_t used = 0;
+    std::uint64_t capacity = 0;
+  };
+  std::map<std::string, Node> nodes;
+  ARK_ASSIGN(const v1::Topology topology, GetTopology(call));
+  for (const v1::DeviceInfo& device : topology.devices()) {
+    if (device.record().removed()) continue;
+    Node& node = nodes[device.record().host()];
+    node.rack = device.record().rack();
+    ++node.devices;
+    node.used += device.used_bytes();
+    node.capacity += device.capacity_bytes();
+  }
+  ARK_ASSIGN(const v1::ClusterStatus status,
+             ManagerClient(call.ark_dir()).Call(manager_rpc::kGetStatus, {}));
+  for (const v1::MemberStatus& member : status.members()) {
+    if (member.role() == "agent") nodes[member.name()].agent = member.state();
+  }
+  Json json = Json::Array();
+  Table table{{"NAME", "RACK", "AGENT", "DEVICES", "USED", "CAPACITY"}};
+  for (const auto& [name, node] : nodes) {
+    json.Push(Json::Object({{"name", name},
+                            {"rack", node.rack},
+                            {"agent", node.agent},
+                            {"devices", node.devices},
+                            {"used", node.used},
+                            {"capacity", node.capacity}}));
+    table.push_back({name, node.rack, node.agent, std::to_string(node.devices),
+                     FormatSize(node.used), FormatSize(node.capacity)});
+  }
+  call.Report(json, FormatListing(table));
+  return {};
+}
+
+Status RemoveNode(Invocation& call) {
+  v1::RemoveNodeRequest request;
+  request.set_host(call.Text("NODE"));
+  ARK_TRY(call.Confirm(fmt::format("the devices of node {} can never rejoin once it is removed",
+                                   Quote(request.host()))));
+  ARK_ASSIGN(const v1::RemoveNodeResponse removed,
+             ManagerClient(call.ark_dir()).Call(manager_rpc::kRemoveNode, request));
+  call.Report(
+      Json::Object({{"name", request.host()}, {"devices", removed.devices()}}),
+      fmt::format("Removed node {} and its {} devices.", request.host(), removed.devices()));
+  return {};
+}
+
+Json Describe(const v1::DeviceRecord& device) {
+  return Json::Object({{"id", device.id()},
+                       {"name", device.name()},
+                       {"host", device.host()},
+                       {"rack", device.rack()},
+                       {"path", device.path()}});
+}
+
+Status ListDevices(Invocation& call) {
+  ARK_ASSIGN(const v1::Topology topology, GetTopology(call));
+  Json json = Json::Array();
+  Table table{{"ID", "NAME", "HOST", "STATE", "USED", "CAPACITY", "GROUPS", "PATH"}};
+  for (const v1::DeviceInfo& device : topology.devices()) {
+    const v1::DeviceRecord& record = device.record();
+    if (record.removed()) continue;
+    Json entry = Describe(record);
+    entry.Set("state", device.state());
+    entry.Set("used", device.used_bytes());
+    entry.Set("capacity", device.capacity_bytes());
+    entry.Set("groups", device.groups());
+    json.Push(entry);
+    table.push_back({std::to_string(record.id()), record.name(), record.host(), device.state(),
+                     FormatSize(device.used_bytes()), FormatSize(device.capacity_bytes()),
+                     std::to_string(device.groups()), record.path()});
+  }
+  call.Report(json, FormatListing(table));
+  return {};
+}
+
+Result<AddedDevice> GivenDevice(Invocation& call) {
+  AddedDevice device;
+  ARK_ASSIGN(device.path, GivenPath(call));
+  ARK_ASSIGN(device.threads, call.Number("--threads", 1, kLocalDaemonsOfRoleMax));
+  if (call.Has("--size")) {
+    ARK_ASSIGN(device.create_bytes, call.Size("--size"));
+  } else if (access(device.path.c_str(), F_OK) != 0) {
+    return Error(ErrorCode::kNotFound,
+                 fmt::format("{} does not exist; add --size to make a file there", device.path));
+  }
+  return device;
+}
+
+Status StartDevice(const Invocation& call, const AddedDevice& device) {
+  ARK_ASSIGN(const std::string name,
+             AddDaemon(call.ark_dir(), [&](Layout& layout) { layout.devices.push_back(device); }));
+  call.Report(Json::Object({{"name", name}, {"path", device.path}}),
+              fmt::format("Added {} on {}. 'ark rebalance status' shows the data moving.", name,
+                          device.path));
+  return {};
+}
+
+Status AddDevice(Invocation& call) {
+  ARK_ASSIGN(const AddedDevice device, GivenDevice(call));
+  return StartDevice(call, device);
+}
+
+Status AddStore(Invocation& call) {
+  ARK_ASSIGN(const std::string path, GivenPath(call));
+  ARK_ASSIGN(const std::string name, AddDaemon(call.ark_dir(), [&](Layout& layout) {
+               layout.store_paths.push_back(path);
+             }));
+  call.Report(Json::Object({{"name", name}, {"path", path}}),
+              fmt::format("Added {} in {}.", name, path));
+  return {};
+}
+
+Result<v1::DeviceRecord> ChangeDevice(const Invocation& call, Action::Action action) {
+  v1::ChangeDeviceRequest request;
+  request.set_device(call.Text("DEVICE"));
+  request.set_action(action);
+  return ManagerClient(call.ark_dir()).Call(manager_rpc::kChangeDevice, request);
+}
+
+Status DrainDevice(Invocation& call) {
+  ARK_ASSIGN(const v1::DeviceRecord device, ChangeDevice(call, Action::DRAIN));
+  call.Report(Describe(device),
+              fmt::format("Draining {}. After 'ark wait', run 'ark device rm {}'.", device.path(),
+                          device.id()));
+  return {};
+}
+
+Status UndrainDevice(Invocation& call) {
+  ARK_ASSIGN(const v1::DeviceRecord device, ChangeDevice(call, Action::UNDRAIN));
+  call.Report(Describe(device), fmt::format("{} takes data again.", device.path()));
+  return {};
+}
+
+Status ReplaceDevice(Invocation& call) {
+  ARK_ASSIGN(const AddedDevice successor, GivenDevice(call));
+  ARK_ASSIGN(const v1::DeviceRecord old, ChangeDevice(call, Action::REPLACE));
+  Status started = StartDevice(call, successor);
+  if (started) {
+    Note(fmt::format("After 'ark wait', run 'ark device rm {}'.", old.id()));
+  } else if (!old.draining() && !ChangeDevice(call, Action::UNDRAIN)) {
+    Note(fmt::format("The old device still awaits a successor; 'ark device undrain {}' ends that.",
+                     old.id()));
+  }
+  return started;
+}
+
+Status RemoveDevice(Invocation& call) {
+  ARK_TRY(call.Confirm(
+      fmt::format("device {} can never rejoin once it is removed", Quote(call.Text("DEVICE")))));
+  ARK_ASSIGN(const v1::DeviceRecord device, ChangeDevice(call, Action::REMOVE));
+  // If it was overwritten, the daemon of that name serves its successor.
+  if (!device.overwritten()) ARK_TRY(RetireDaemon(call.ark_dir(), device.name(), device.path()));
+  call.Report(Describe(device),
+              fmt::format("Removed {}. Its contents were not erased.", device.path()));
+  return {};
+}
+
+const char* DomainOf(const v1::PoolRecord& pool) {
+  return v1::FailureDomain_IsValid(pool.domain()) ? kDomains.at(pool.domain()) : "unknown";
+}
+
+Json Describe(const v1::PoolRecord& pool) {
+  return Json::Object({{"name", pool.name()},
+                       {"replicas", pool.replicas()},
+                       {"domain", DomainOf(pool)},
+                       {"shard_size", pool.shard_bytes()},
+                       {"host", pool.host().empty() ? Json() : Json(pool.host())}});
+}
+
+Status CreatePool(Invocation& call) {
+  v1::CreatePoolRequest request;
+  v1::PoolRecord& pool = *request.mutable_pool();
+  ARK_ASSIGN(*pool.mutable_name(), call.Name("POOL", "pool"));
+  ARK_ASSIGN(const std::uint64_t replicas, call.Number("--replicas", 1, 3));
+  ARK_ASSIGN(const std::string domain, call.Choice("--domain", {kDomains.begin(), kDomains.end()}));
+  ARK_ASSIGN(const std::uint64_t shard_bytes, call.Size("--shard-size"));
+  if (shard_bytes < 256 * kKiB || shard_bytes > 32 * kMiB || !std::has_single_bit(shard_bytes)) {
+    return call.WrongUsage("--shard-size takes a power of two from 256K to 32M");
+  }
+  pool.set_replicas(
+      call.Has("--host") && !call.Has("--replicas") ? 1 : static_cast<std::uint32_t>(replicas));
+  pool.set_domain(
+      static_cast<v1::FailureDomain>(std::ranges::find(kDomains, domain) - kDomains.begin()));
+  pool.set_shard_bytes(static_cast<std::uint32_t>(shard_bytes));
+  pool.set_host(call.Text("--host"));
+  ARK_ASSIGN(const v1::PoolRecord made,
+             ManagerClient(call.ark_dir()).Call(manager_rpc::kCreatePool, request));
+  call.Report(Describe(made),
+              fmt::format("Created pool {0}. Use it with 'ark create --pool {0}'.", made.name()));
+  return {};
+}
+
+Status ListPools(Invocation& call) {
+  ARK_ASSIGN(const v1::Topology topology, GetTopology(call));
+  Json json = Json::Array();
+  Table table{{"NAME", "REPLICAS", "DOMAIN", "SHARD", "VOLUMES", "STORED", "AVAILABLE"}};
+  for (const v1::PoolInfo& pool : topology.pools()) {
+    const v1::PoolRecord& record = pool.record();
+    Json entry = Describe(record);
+    entry.Set("groups", pool.groups());
+    entry.Set("volumes", pool.volumes());
+    entry.Set("stored", pool.stored_bytes());
+    entry.Set("available", pool.available_bytes());
+    json.Push(entry);
+    table.push_back({record.name(), std::to_string(record.replicas()),
+                     record.host().empty() ? DomainOf(record) : "on " + record.host(),
+                     FormatSize(record.shard_bytes()), std::to_string(pool.volumes()),
+                     FormatSize(pool.stored_bytes()), FormatSize(pool.available_bytes())});
+  }
+  call.Report(json, FormatListing(table));
+  return {};
+}
+
+Status RemovePool(Invocation& call) {
+  v1::RemovePoolRequest request;
+  ARK_ASSIGN(*request.mutable_name(), call.Name("POOL", "pool"));
+  ARK_ASSIGN(const v1::PoolRecord pool,
+             ManagerClient(call.ark_dir()).Call(manager_rpc::kRemovePool, request));
+  call.Report(Describe(pool), fmt::format("Removed pool {}.", pool.name()));
+  return {};
+}
+
+std::vector<Parameter> NodeParameters(bool first) {
+  const Parameter etcd = Option("--etcd", "HOST:PORT,...",
+                                "etcd's client endpoints; with them, this node runs a manager");
+  const Parameter manager =
+      RepeatedOption("--manager", "HOST:PORT", "Another node's manager, present or planned");
+  return {Option("--address", "IP", "Where the other nodes reach this one").Required(),
+          first ? etcd.Required() : etcd,
+          first ? manager : manager.Required(),
+          Option("--port", "PORT", "Of this node's manager").Default("7400"),
+          Option("--name", "NODE", "By default the host's name"),
+          Option("--rack", "RACK", "Where the host stands")};
+}
+
+const CommandFamily kFamily(Section::kOperations, [] {
+  const Parameter device = Argument("DEVICE", "Its id, name or HOST:PATH");
+  const Parameter path = Argument("PATH", "An empty block device or file on this host");
+  const Parameter size = Option("--size", "SIZE", "Make PATH as a file of this size");
+  const Parameter threads = Option("--threads", "N", "Of its chunk server").Default("1");
+  const Parameter pool = Argument("POOL", "The pool");
+  return std::vector<Command>{
+      {"cluster init", "Start a cluster of many hosts, with this one first", JoinCluster,
+       NodeParameters(true)},
+      {"node join", "Add this host to a cluster", JoinCluster, NodeParameters(false)},
+      {"node ls", "List the hosts", ListNodes},
+      {"node rm",
+       "Forget a host that is drained or lost",
+       RemoveNode,
+       {Argument("NODE", "Its name")}},
+      {"device add", "Give the cluster a device of this host", AddDevice, {path, size, threads}},
+      {"device ls", "List the devices", ListDevices},
+      {"device drain", "Move a device's data to the others", DrainDevice, {device}},
+      {"device undrain", "Let a device take data again", UndrainDevice, {device}},
+      {"device replace",
+       "Add a device of this host, and drain an old one",
+       ReplaceDevice,
+       {device, path, size, threads}},
+      {"device rm", "Forget a device that is drained or lost", RemoveDevice, {device}},
+      {"store add",
+       "Keep history in a folder of this host",
+       AddStore,
+       {Argument("PATH", "A new folder, or that of a store to adopt")}},
+      {"pool create",
+       "Create a pool",
+       CreatePool,
+       {pool, Option("--replicas", "N", "Copies of the data").Default("3"),
+        Option("--domain", "host|rack|device", "No two copies share one").Default("host"),
+        Option("--shard-size", "SIZE", "The unit of placement").Default("1M"),
+        Option("--host", "NODE", "Keep the one copy on this host: a local disk")}},
+      {"pool ls", "List the pools", ListPools},
+      {"pool rm", "Remove a pool that has no volumes", RemovePool, {pool}}};
+});
+
+}  // namespace
+}  // namespace ark

@@ -276,7 +276,18 @@ class Diagnosis {
         status_.add_work(fmt::format("the history of volume '{}' is catching up", volume_name));
       }
     }
+    for (const v1::RestoreReport& report : agent.heartbeat->restores()) CheckRestore(report);
     AddWorkOf("agent", name, *agent.heartbeat);
+  }
+
+  void CheckRestore(const v1::RestoreReport& report) {
+    const auto volume = records_.FindVolume(report.volume(), "");
+    if (!volume || volume->parent().filled()) return;
+    *status_.add_restores() = report;
+    if (report.failure().empty()) return;
+    Add(v1::HEALTH_DEGRADED, "restore-stalled",
+        fmt::format("volume '{}' is not being filled: {}", volume->name(), report.failure()),
+        "it needs a store that holds its point, and free space; the fill then resumes by itself");
   }
 
   void CheckStore(const v1::StoreRecord& record, const Presence<v1::StoreHeartbeat>& store) {
@@ -333,6 +344,11 @@ class Diagnosis {
     if (records_.head.settings().repair_paused()) {
       Add(v1::HEALTH_OK, "repair-paused", "rebalancing, scrubbing and most repair are paused",
           "run `ark rebalance resume`");
+    }
+    for (const auto& [id, volume] : records_.volumes) {
+      if (volume.parent().fill() && !volume.parent().filled() && volume.removed_ns() == 0) {
+        status_.add_work(fmt::format("volume '{}' is being filled", volume.name()));
+      }
     }
     if (scrub.started() > scrub.finished()) status_.add_work("a scrub is running");
     if (leader_.upkeep_pending()) status_.add_work("the manager is acting on the last change");

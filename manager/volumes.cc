@@ -56,13 +56,13 @@ void RemoveAbandonedTries(const Leader& leader, const std::string& name, Change&
   }
 }
 
-Result<v1::VolumeRecord> Create(const v1::CreateVolumeRequest& request, const Leader& leader,
-                                Change& change) {
+// The caller has checked that the name is free, and stores the record.
+Result<v1::VolumeRecord> NewVolume(const v1::CreateVolumeRequest& request, const Leader& leader,
+                                   Change& change) {
   const Records& records = leader.records();
   ARK_TRY(CheckName(request.name()));
   ARK_TRY(CheckVolumeSize(request.size()));
   ARK_TRY(CheckTexts(request.retention(), request.group()));
-  if (records.volume_ids.contains(request.name())) return NameTaken(request.name());
   ARK_ASSIGN(const v1::PoolRecord pool, ChoosePool(leader, request.pool()));
 
   const std::uint64_t serial = change.head().next_volume_serial();
@@ -80,6 +80,8 @@ Result<v1::VolumeRecord> Create(const v1::CreateVolumeRequest& request, const Le
   volume.set_group(request.group());
   if (request.has_parent()) {
     *volume.mutable_parent() = request.parent();
+    // Its first contents are in no journal. As after a lost writer, its history must catch up.
+    volume.set_writer_epoch(1);
     // A clone's history refers to its parent's, so it lives in the same stores.
     const auto parent = records.volumes.find(request.parent().volume());
     if (parent != records.volumes.end()) *volume.mutable_lanes() = parent->second.lanes();
@@ -93,8 +95,30 @@ Result<v1::VolumeRecord> Create(const v1::CreateVolumeRequest& request, const Le
       volume.set_name(fmt::format("partial-{}", number++));
     } while (records.volume_ids.contains(volume.name()) || volume.name() == request.name());
   }
+  return volume;
+}
+
+Result<v1::VolumeRecord> Create(const v1::CreateVolumeRequest& request, const Leader& leader,
+                                Change& change) {
+  if (leader.records().volume_ids.contains(request.name())) return NameTaken(request.name());
+  ARK_ASSIGN(const v1::VolumeRecord volume, NewVolume(request, leader, change));
   change.Put(volume);
   return volume;
+}
+
+Status Succeed(const v1::VolumeRecord& old, v1::CreateVolumeRequest request, const Leader& leader,
+               Change& change) {
+  request.set_name(old.name());
+  request.set_pool(old.pool());
+  request.set_unprotected(!old.protect());
+  request.set_retention(old.retention());
+  request.set_group(old.group());
+  request.clear_staged();
+  ARK_ASSIGN(v1::VolumeRecord volume, NewVolume(request, leader, change));
+  volume.set_iops_limit(old.iops_limit());
+  volume.set_bytes_per_second_limit(old.bytes_per_second_limit());
+  change.Put(volume);
+  return {};
 }
 
 Result<v1::VolumeRecord> Resize(const v1::ResizeVolumeRequest& request, const Leader& leader,
@@ -185,7 +209,7 @@ Result<v1::VolumeRecord> Release(const v1::ReleaseWriterRequest& request, const 
 template <typename Request>
 Task<Result<v1::VolumeRecord>> WithoutWriter(
     std::shared_ptr<Leader> leader, const Request& request, v1::WriterHolder asking,
-    std::function<Status(const Leader&, v1::VolumeRecord&)> edit) {
+    std::function<Status(const Leader&, v1::VolumeRecord&, Change&)> edit) {
   v1::VolumeRecord checked;
   if (leader->records().FindReply(request.request_id()) == nullptr) {
     ARK_CO_ASSIGN(checked, leader->records().FindVolume(request.id(), request.name()));
@@ -205,7 +229,7 @@ Task<Result<v1::VolumeRecord>> WithoutWriter(
       return Error(ErrorCode::kBehind,
                    fmt::format("volume '{}' has just got a new writer", volume.name()));
     }
-    ARK_TRY(edit(now, volume));
+    ARK_TRY(edit(now, volume, change));
     change.Put(volume);
     return volume;
   };
@@ -213,7 +237,7 @@ Task<Result<v1::VolumeRecord>> WithoutWriter(
 }
 
 Status Acquire(const v1::AcquireWriterRequest& request, const Leader& leader,
-               v1::VolumeRecord& volume) {
+               v1::VolumeRecord& volume, Change& /*change*/) {
   if (request.has_if_epoch() && request.if_epoch() != volume.writer_epoch()) {
     return Error(ErrorCode::kStale,
                  fmt::format("volume '{}' has had another writer since", volume.name()));
@@ -225,6 +249,12 @@ Status Acquire(const v1::AcquireWriterRequest& request, const Leader& leader,
   volume.clear_holder();
   if (!request.fence_only()) *volume.mutable_holder() = request.holder();
   return {};
+}
+
+Status Remove(const v1::RemoveVolumeRequest& request, const Leader& leader,
+              v1::VolumeRecord& volume, Change& change) {
+  MarkRemoved(volume, leader.WallNs());
+  return request.has_successor() ? Succeed(volume, request.successor(), leader, change) : Status();
 }
 
 void AddStores(const Leader& leader, google::protobuf::RepeatedPtrField<v1::StoreRecord>& out) {
@@ -263,11 +293,8 @@ Task<Result<v1::VolumeRecord>> Manager::ReleaseWriter(v1::ReleaseWriterRequest r
 
 Task<Result<v1::VolumeRecord>> Manager::RemoveVolume(v1::RemoveVolumeRequest request) {
   ARK_CO_ASSIGN(const auto leader, AsLeader());
-  const auto removing = WithoutWriter(leader, request, v1::WriterHolder(),
-                                      [](const Leader& now, v1::VolumeRecord& volume) {
-                                        MarkRemoved(volume, now.WallNs());
-                                        return Status();
-                                      });
+  const auto removing =
+      WithoutWriter(leader, request, v1::WriterHolder(), std::bind_front(Remove, request));
   co_return co_await removing;
 }
 

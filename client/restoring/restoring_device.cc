@@ -65,7 +65,10 @@ class RestoringDevice final : public BlockDevice {
         size_(own_->size()),
         changes_(loop),
         opening_(loop),
-        checked_at_(loop.Now()) {}
+        filled_(options_.filled),
+        checked_at_(loop.Now()) {
+    if (options_.eager && !filled_) background_.Spawn(OpenEarly());
+  }
 
   std::uint64_t size() const override { return size_; }
 
@@ -88,11 +91,7 @@ class RestoringDevice final : public BlockDevice {
     RangeLock::Hold turn(changes_, 0, range, RangeLock::Mode::kExclusive);
     co_await turn.Acquire();
     if (range.length <= kBlindZeroBytesMax) co_return co_await ZeroBlindly(range, stamp);
-    // The parent first: if the fill ends meanwhile, all its data is then found here.
-    ARK_CO_ASSIGN(std::vector<ByteRange> spans, co_await FindParentData(range));
-    ARK_CO_ASSIGN(const std::vector<ByteRange> here, co_await FindDataIn(*own_, range));
-    spans.insert(spans.end(), here.begin(), here.end());
-    Coalesce(spans);
+    ARK_CO_ASSIGN(const std::vector<ByteRange> spans, co_await FindAllData(range));
     TaskWindow window(kRequestsMax);
     for (const ByteRange& span : spans) {
       const bool healthy = co_await window.Room();
@@ -141,9 +140,15 @@ class RestoringDevice final : public BlockDevice {
     co_return extents;
   }
 
-  // The parent's data has no stamp, and so is not a change.
+  // The parent's data has no stamp. It counts as written just after stamp zero, the empty disk.
   Task<Result<std::vector<ByteRange>>> ChangedSince(Stamp since) override {
     ARK_CO_ASSIGN(std::vector<ByteRange> changed, co_await own_->ChangedSince(since));
+    if (since == Stamp{}) {
+      const ByteRange all{0, size_};
+      ARK_CO_ASSIGN(const std::vector<ByteRange> data, co_await FindAllData(all));
+      changed.insert(changed.end(), data.begin(), data.end());
+      Coalesce(changed);
+    }
     for (ByteRange& range : changed) range = Overlap(range, {0, size_});
     std::erase_if(changed, [](const ByteRange& range) { return range.length == 0; });
     co_return changed;
@@ -216,6 +221,15 @@ class RestoringDevice final : public BlockDevice {
     co_return Status();
   }
 
+  Task<Result<std::vector<ByteRange>>> FindAllData(ByteRange range) {
+    // The parent first: if the fill ends meanwhile, all its data is then found here.
+    ARK_CO_ASSIGN(std::vector<ByteRange> spans, co_await FindParentData(range));
+    ARK_CO_ASSIGN(const std::vector<ByteRange> here, co_await FindDataIn(*own_, range));
+    spans.insert(spans.end(), here.begin(), here.end());
+    Coalesce(spans);
+    co_return spans;
+  }
+
   // The parent.
 
   // Calls `ask` with the parent until it answers. Once `filled_` is set, the answer is `nothing`:
@@ -256,6 +270,8 @@ class RestoringDevice final : public BlockDevice {
     }
     co_return parent_;
   }
+
+  Task<> OpenEarly() { std::ignore = co_await Parent(); }
 
   Task<> CheckFilled() {
     checked_at_ = loop_.Now();
@@ -336,7 +352,7 @@ class RestoringDevice final : public BlockDevice {
 
   RangeLock opening_;
   std::shared_ptr<BlockDevice> parent_;
-  bool filled_ = false;
+  bool filled_;
   BootTime checked_at_;
   std::deque<std::shared_ptr<Window>> cache_;  // Oldest first. The parent never changes.
   std::uint64_t next_read_ = 0;

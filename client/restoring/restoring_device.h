@@ -11,12 +11,15 @@ namespace ark {
 struct RestoringOptions {
   // Absent blocks read from the parent below this offset, and as zeros from it on.
   std::uint64_t parent_size = 0;
+  bool filled = false;  // Known already, so neither function below is called.
+  // Opens the parent at once, so that a guest does not depend on the control plane later.
+  bool eager = false;
   // Whether what is read from the parent is also stored in the volume.
   bool copy_on_read = true;
   // How long a call waits for a parent that is out of reach. Zero is for ever, as a guest wants.
   Duration stall_limit{};
   // Called at the first need, and again after a failure.
-  std::function<Task<Result<std::unique_ptr<BlockDevice>>>()> open_parent{};
+  std::function<Task<Result<std::shared_ptr<BlockDevice>>>()> open_parent{};
   // True once the fill has finished, after which the parent may vanish. False if in doubt.
   std::function<Task<bool>()> is_filled{};
 };

@@ -29,7 +29,8 @@ VolumeFacts FactsOf(const v1::VolumeRecord& record, ClusterId cluster, WallTime 
           .created_size = record.created_size(),
           .lanes = static_cast<std::uint32_t>(std::max(record.lanes_size(), 1)),
           .removed = WallTime(Duration(record.removed_ns())),
-          .staged = !record.staged_for().empty()};
+          .staged = !record.staged_for().empty(),
+          .restored = record.has_parent()};
 }
 
 Result<ClusterHistory> LocateHistory(ManagerClient& manager, const std::string& name) {

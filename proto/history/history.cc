@@ -36,7 +36,7 @@ std::optional<PointDescriptor> Describe(const SurveyedVolume& volume, WallTime t
       const auto found = choose(copy);
       if (found && (!best || found->stamp > best->stamp)) best = found;
     }
-    if (!best) return std::nullopt;
+    if (!best || IsFalseStart(volume, best->stamp)) return std::nullopt;
     point.size = best->size;
     PointLane& lane = point.lanes.emplace_back(PointLane{best->stamp});
     for (const HistoryCopy& copy : copies) {
@@ -134,6 +134,15 @@ Result<PointDescriptor> ResolveLatest(const SurveyedVolume& volume) {
     if (!copy->history.damage().empty()) damage = copy->history.damage();
   }
   if (point) return std::move(*point);
+  if (std::ranges::all_of(CopiesOf({&volume, 1}), [&volume](const HistoryCopy* copy) {
+        return IsFalseStart(volume, FromMessage(copy->history.newest().stamp()));
+      })) {
+    return Error(
+        ErrorCode::kOutOfRange,
+        fmt::format("volume '{0}' was just restored, and has no point of its own until the "
+                    "stores have copied it; wait with 'ark sync {0}'",
+                    volume.facts.name()));
+  }
   return Error(ErrorCode::kCorrupt,
                fmt::format("the newest point of volume '{}' is unknown: {}; run 'ark verify', or "
                            "name an earlier time",
@@ -290,6 +299,7 @@ Status HistoryClient::WaitForStamp(const VolumeFacts& live, Stamp stamp, Duratio
 Status HistoryClient::CreateSnapshot(const VolumeFacts& live, const std::string& snapshot,
                                      WallTime time, Duration limit) const {
   ARK_TRY(CheckSnapshotName(snapshot));
+  if (IsParentPin(snapshot)) return Error(ErrorCode::kInvalid, "that snapshot name is reserved");
   spb::QueryRequest query = QueryFor(live.name, live);
   query.set_at(NanosOf(time));
   return Retry(limit, [&]() -> Status {
@@ -317,7 +327,7 @@ Status HistoryClient::RemoveSnapshot(const std::string& name, const std::string&
   ARK_ASSIGN(const Survey survey, TakeSurvey(stores_, remote_, QueryFor(name, {})));
   auto copies = CopiesOf(survey.volumes);
   std::erase_if(copies, [&](const auto* copy) { return FindSnapshot(*copy, snapshot) == nullptr; });
-  if (copies.empty()) return NoSnapshot(name, snapshot);
+  if (copies.empty() || IsParentPin(snapshot)) return NoSnapshot(name, snapshot);
   spb::KeepRequest request;
   request.set_remove_snapshot(snapshot);
   return KeepAll(copies, request);

@@ -3,6 +3,7 @@
 // Combines the answers of all stores into one history for each name.
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -62,6 +63,11 @@ struct Timeline {
   std::vector<std::string> warnings{};
 };
 
+// A restored volume keeps its parent point by a snapshot with such a name, which people never see.
+bool IsParentPin(std::string_view snapshot);
+std::string NewParentPin(WallTime now, std::uint64_t random);
+WallTime TimeOfParentPin(std::string_view pin);
+
 // Every call blocks, and does without the stores that do not answer.
 //
 // `live` is the manager's record of the volume that has the name now, read just before the call.
@@ -99,6 +105,13 @@ class HistoryClient {
   Status RemoveSnapshot(const std::string& name, const std::string& snapshot) const;
   Status CreateHold(const std::string& name, const TimelineHold& hold, const Live& live) const;
   Status ReleaseHold(const std::string& name, const std::string& tag) const;
+
+  // Pins the point at each home that holds it, and needs one in each lane.
+  Status PinParent(const PointDescriptor& point, const std::string& pin) const;
+  // `name` is the one that the volume had then.
+  Result<PointDescriptor> ResolveParent(const std::string& name, const std::string& pin) const;
+  // Removes the pins that are `unused`. Fails if some store may still have one.
+  Status ReleaseParents(const std::function<bool(const std::string&)>& unused) const;
 
   // Ascending ranges outside which two points of one volume are the same.
   Result<std::vector<ByteRange>> Diff(const PointDescriptor& a, const PointDescriptor& b) const;

@@ -36,6 +36,7 @@ history_dep = declare_dependency(
     'history',
     'cluster_history.cc',
     'history.cc',
+    'parents.cc',
     'store_client.cc',
     'survey.cc',
     dependencies: history_needs,

@@ -29,7 +29,8 @@ VolumeFacts FromMessage(const spb::Facts& facts) {
           .created_size = facts.created_size(),
           .lanes = facts.lanes(),
           .removed = WallTimeOf(facts.removed()),
-          .staged = facts.staged()};
+          .staged = facts.staged(),
+          .restored = facts.restored()};
 }
 
 spb::Facts ToMessage(const VolumeFacts& facts) {
@@ -47,6 +48,7 @@ spb::Facts ToMessage(const VolumeFacts& facts) {
   message.set_lanes(facts.lanes);
   message.set_removed(NanosOf(facts.removed));
   message.set_staged(facts.staged);
+  message.set_restored(facts.restored);
   return message;
 }
 

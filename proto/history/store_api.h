@@ -43,6 +43,7 @@ struct VolumeFacts {
   std::uint32_t lanes = 1;         // Fixed for the volume's life.
   WallTime removed{};              // Zero while it exists.
   bool staged = false;             // Its name is made up: it is still being imported.
+  bool restored = false;           // It was never empty, so its history's stamp zero is no point.
 };
 
 // Where a history stands.

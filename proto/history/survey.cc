@@ -97,12 +97,15 @@ void AddVolume(const SurveyedVolume& volume, Timeline& timeline, std::vector<Tim
     PointSet pinned;
     const spb::History* fullest = nullptr;
     for (const auto& [store, address, history] : copies) {
-      for (const spb::Run& run : history.runs()) held.push_back(RangeOf(run));
+      for (const spb::Run& run : history.runs()) {
+        if (!IsFalseStart(volume, FromMessage(run.last()))) held.push_back(RangeOf(run));
+      }
       AddRepeats(history, repeats);
       for (const spb::Gap& gap : history.gaps()) {
         gaps.push_back({WallTimeOf(gap.from()), WallTimeOf(gap.to()), gap.reason()});
       }
       for (const spb::Pin& pin : history.pins()) {
+        if (IsParentPin(pin.snapshot()) || IsFalseStart(volume, FromMessage(pin.stamp()))) continue;
         pinned.emplace(std::pair(WallTimeOf(pin.time()), pin.snapshot()), pin.tier());
       }
       for (const spb::Hold& hold : history.holds()) {

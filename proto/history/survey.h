@@ -27,6 +27,11 @@ struct SurveyedVolume {
   std::vector<LaneCopies> lanes;
 };
 
+// A history begins with an empty disk, which a restored volume never was.
+inline bool IsFalseStart(const SurveyedVolume& volume, Stamp stamp) {
+  return volume.facts.restored() && stamp == Stamp{};
+}
+
 struct Survey {
   std::vector<SurveyedVolume> volumes;  // Oldest first.
   std::vector<std::string> silent;      // Why each store that did not answer did not.

@@ -145,7 +145,7 @@ struct Restore {
   std::unique_ptr<BlockDevice> Open(Contents& contents, std::uint64_t bytes) {
     return std::make_unique<SlowDevice>(loop, random, contents, bytes);
   }
-  Task<Result<std::unique_ptr<BlockDevice>>> OpenParent() {
+  Task<Result<std::shared_ptr<BlockDevice>>> OpenParent() {
     co_await loop.Sleep(1ms);
     if (parent.failure) co_return *parent.failure;
     co_return Open(parent, parent_size);

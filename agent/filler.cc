@@ -1,0 +1,223 @@
+#include "agent/filler.h"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <thread>
+
+#include "base/epoll_reactor.h"
+#include "base/log.h"
+#include "base/mailbox.h"
+#include "base/tcp.h"
+#include "client/chunk/chunk_backend.h"
+#include "client/point/point_device.h"
+#include "client/restoring/fill.h"
+#include "proto/control/manager_client.h"
+#include "proto/history/history.h"
+
+namespace ark {
+namespace {
+
+// Each has some MiB in flight. The others wait their turn.
+constexpr std::size_t kFillsMax = 16;
+// After this a fill starts over, from where the stores are by then.
+constexpr Duration kStoreStallLimit = 3s;
+constexpr Duration kServerStallLimit = 30s;
+constexpr Duration kRetryDelay = 500ms;
+constexpr Duration kLastingRetryDelay = 10s;
+// A restore pins its point first and makes its volume next, so a pin this old without one is left
+// from a command that died.
+constexpr Duration kOrphanAge = std::chrono::hours(1);
+
+HistoryClient StoresOf(const v1::Catalog& catalog) {
+  std::vector<std::string> addresses;
+  for (const v1::StoreRecord& store : catalog.stores()) addresses.push_back(store.rpc_address());
+  return HistoryClient::Connect(addresses);
+}
+
+bool NeedsParent(const v1::VolumeRecord& volume) {
+  return volume.has_parent() && !volume.parent().filled() && volume.removed_ns() == 0;
+}
+
+// Waiting will not help; an operator might.
+bool IsLasting(const Error& error) {
+  return error.code() == ErrorCode::kCorrupt || error.code() == ErrorCode::kNotFound ||
+         error.code() == ErrorCode::kNoSpace;
+}
+
+// Calls to the manager and to the stores' control service block the thread, which delays only
+// fills.
+class FillerThread final : public Filler {
+ public:
+  FillerThread(ManagerClient& manager, std::string agent, std::unique_ptr<EpollReactor> reactor)
+      : manager_(manager),
+        agent_(std::move(agent)),
+        reactor_(std::move(reactor)),
+        mailbox_(*reactor_),
+        network_(*reactor_),
+        sweep_(*reactor_, [this] { Sweep(); }),
+        thread_([this] { reactor_->RunUntil([this] { return stopping_; }); }) {}
+  ~FillerThread() override {
+    mailbox_.Post([this] { stopping_ = true; });
+    thread_.join();
+  }
+
+  void Follow(std::shared_ptr<const v1::Catalog> catalog) override {
+    mailbox_.Post([this, catalog] { Plan(catalog); });
+  }
+
+  void Report(v1::AgentHeartbeat& heartbeat) override {
+    const std::scoped_lock lock(mutex_);
+    for (const auto& [id, report] : reports_) *heartbeat.add_restores() = report;
+  }
+
+ private:
+  struct Job {
+    std::string parent;  // As serialised. The job starts over if that changes.
+    Task<> task;
+  };
+
+  bool IsOurs(std::uint64_t number) const {
+    const auto& agents = catalog_->live_agents();
+    return !agents.empty() && agents[static_cast<int>(number % agents.size())] == agent_;
+  }
+
+  void Plan(std::shared_ptr<const v1::Catalog> catalog) {
+    Result<ClusterMap> map = DecodeMap(catalog->map());
+    if (!map) return;
+    catalog_ = std::move(catalog);
+    if (cluster_) {
+      cluster_->OfferMap(std::move(*map));
+    } else {
+      // Newer maps arrive here unasked.
+      cluster_.emplace(*reactor_, network_, std::move(*map), [] {});
+    }
+    std::map<std::uint64_t, Job> jobs;
+    std::size_t done = 0;
+    for (const v1::VolumeRecord& volume : catalog_->volumes()) {
+      if (volume.has_parent() && !NeedsParent(volume)) ++done;
+      if (!NeedsParent(volume) || !volume.parent().fill() || !IsOurs(volume.id()) ||
+          jobs.size() >= kFillsMax) {
+        continue;
+      }
+      Job& job = jobs[volume.id()] = std::move(jobs_[volume.id()]);
+      if (std::string parent = volume.parent().SerializeAsString(); parent != job.parent) {
+        job = {std::move(parent), Run(volume)};
+      }
+    }
+    jobs_ = std::move(jobs);
+    if (std::exchange(restores_done_, done) != done || !sweep_.running()) {
+      sweep_.Start(done > 0 ? Duration() : kOrphanAge);
+    }
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(reports_, [this](const auto& entry) { return !jobs_.contains(entry.first); });
+  }
+
+  template <typename Edit>
+  void EditReport(const v1::VolumeRecord& volume, Edit edit) {
+    const std::scoped_lock lock(mutex_);
+    v1::RestoreReport& report = reports_[volume.id()];
+    report.set_volume(volume.id());
+    edit(report);
+  }
+
+  Task<> Run(v1::VolumeRecord volume) {
+    co_await reactor_->Yield();
+    for (std::string last_failure;;) {
+      const Status filled = co_await Attempt(volume);
+      if (filled) break;
+      const Error& error = filled.error();
+      if (last_failure != error.message()) {
+        last_failure = error.message();
+        Log(LogLevel::kWarning, "filling volume '{}': {}", volume.name(), error.message());
+      }
+      EditReport(volume, [&error](v1::RestoreReport& report) {
+        report.set_failure(error.message());
+        report.set_lasting(IsLasting(error));
+      });
+      co_await reactor_->Sleep(IsLasting(error) ? kLastingRetryDelay : kRetryDelay);
+    }
+    Log(LogLevel::kInfo, "volume '{}' is filled", volume.name());
+  }
+
+  Task<Status> Attempt(const v1::VolumeRecord& volume) {
+    ARK_CO_ASSIGN(const PointDescriptor point, LocateParent(*catalog_, volume));
+    const PointOptions reading{.stall_limit = kStoreStallLimit};
+    ARK_CO_ASSIGN(const auto parent, co_await OpenPoint(*reactor_, network_, point, reading));
+    const auto own = OpenChunkVolume(*cluster_, {.volume = VolumeId(volume.id()),
+                                                 .size = volume.size(),
+                                                 .has_parent = true,
+                                                 .guest = false,
+                                                 .stall_limit = kServerStallLimit});
+    const auto progress = [this, &volume](std::uint64_t done, std::uint64_t total) {
+      EditReport(volume, [&](v1::RestoreReport& report) {
+        // A new attempt first passes over what the last one did.
+        if (total == report.total_bytes() && done <= report.done_bytes()) return;
+        report.set_done_bytes(done);
+        report.set_total_bytes(total);
+        report.clear_failure();
+        report.clear_lasting();
+      });
+    };
+    const FillOptions options{.parent_size = volume.parent().size(),
+                              .bytes_per_second = volume.parent().fill_bytes_per_second(),
+                              .progress = progress};
+    ARK_CO_TRY(co_await FillFromParent(*reactor_, *own, *parent, options));
+
+    v1::UpdateVolumesRequest request;
+    v1::VolumeChange& change = *request.add_changes();
+    change.set_id(volume.id());
+    change.set_parent_filled(true);
+    ARK_CO_TRY(manager_.Call(manager_rpc::kUpdateVolumes, request));
+    co_return Status();
+  }
+
+  void Sweep() {
+    const Status swept = IsOurs(0) ? ReleaseUnusedParents() : Status();
+    sweep_.Start(swept ? kOrphanAge : kLastingRetryDelay);
+  }
+
+  Status ReleaseUnusedParents() {
+    // Read afresh, and after the time: an old catalog would lack the volumes of later pins.
+    const WallTime now = reactor_->clock().WallNow();
+    ARK_ASSIGN(const v1::Catalog catalog, manager_.Call(manager_rpc::kGetCatalog, {}));
+    std::map<std::string, bool> needed;
+    for (const v1::VolumeRecord& volume : catalog.volumes()) {
+      needed[volume.parent().pin()] |= NeedsParent(volume);
+    }
+    if (catalog.stores().empty()) return {};
+    return StoresOf(catalog).ReleaseParents([&](const std::string& pin) {
+      const auto known = needed.find(pin);
+      return known != needed.end() ? !known->second : now - TimeOfParentPin(pin) > kOrphanAge;
+    });
+  }
+
+  ManagerClient& manager_;
+  const std::string agent_;
+  std::mutex mutex_;
+  std::map<std::uint64_t, v1::RestoreReport> reports_;  // Under the mutex.
+
+  std::unique_ptr<EpollReactor> reactor_;
+  Mailbox mailbox_;
+  TcpNetwork network_;
+  std::shared_ptr<const v1::Catalog> catalog_;
+  std::optional<ClusterClient> cluster_;
+  std::map<std::uint64_t, Job> jobs_;
+  std::size_t restores_done_ = 0;
+  Timer sweep_;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace
+
+Result<PointDescriptor> LocateParent(const v1::Catalog& catalog, const v1::VolumeRecord& volume) {
+  return StoresOf(catalog).ResolveParent(volume.parent().name(), volume.parent().pin());
+}
+
+Result<std::unique_ptr<Filler>> Filler::Start(ManagerClient& manager, std::string agent) {
+  ARK_ASSIGN(std::unique_ptr<EpollReactor> reactor, EpollReactor::Create());
+  return std::make_unique<FillerThread>(manager, std::move(agent), std::move(reactor));
+}
+
+}  // namespace ark

@@ -1,3 +1,3 @@
-foreach area : ['core', 'engine', 'manager', 'store', 'agent', 'cli', 'api', 'restoring']
+foreach area : ['core', 'engine', 'manager', 'store', 'agent', 'cli', 'api', 'recovery', 'restoring']
   subdir(area)
 endforeach

@@ -1,0 +1,1 @@
+cli_sources += files('bisect.cc', 'foreground.cc', 'local_disk.cc')

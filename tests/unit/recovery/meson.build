@@ -1,0 +1,5 @@
+test(
+  'recovery',
+  executable('recovery-test', 'bisection_test.cc', dependencies: [test_dep, restore_dep]),
+  suite: 'unit',
+)

@@ -222,10 +222,12 @@ void Leader::RequestUpkeep() {
   if (!upkeep_timer_.running()) upkeep_timer_.Start(kBatchDelay);
 }
 
-void Leader::NoticeOwnFreeze() {
-  if (Now() - last_tick_ <= kFreezeLimit) return;
-  Log(LogLevel::kWarning, "the manager did not run for {}",
-      FormatRoughDuration(Now() - last_tick_));
+void Leader::ForgiveIfDeaf() {
+  const Duration absence = Now() - last_tick_;
+  if (absence <= kFreezeLimit && Now() < lease_ends_) return;
+  if (absence > kFreezeLimit) {
+    Log(LogLevel::kWarning, "the manager did not run for {}", FormatRoughDuration(absence));
+  }
   last_tick_ = Now();
   health_.Forgive(Now());
   for (auto& [name, agent] : agents_) agent.heard = Now();
@@ -234,7 +236,7 @@ void Leader::NoticeOwnFreeze() {
 
 void Leader::Tick() {
   tick_.Start(kTickInterval);
-  NoticeOwnFreeze();
+  ForgiveIfDeaf();
   last_tick_ = Now();
   if (!ready()) return;
   if (health_.Tick(*records_.map, Now()) || upkeep_.IsDue(Now())) RequestUpkeep();
@@ -244,7 +246,7 @@ void Leader::Tick() {
 
 Status Leader::Report(const ServerReport& report) {
   const Server* server = records_.map->FindServer(report.server);
-  if (server == nullptr || upkeep_.IsRemoved(report.server)) {
+  if (server == nullptr || records_.removed_servers.contains(report.server)) {
     return Error(ErrorCode::kDenied, "the device is not part of the cluster any more");
   }
   if (report.incarnation != server->incarnation) {
@@ -309,7 +311,7 @@ Task<Status> Leader::CheckWriterGone(v1::VolumeRecord volume) {
   on_change_();
 
   for (const BootTime deadline = Now() + kProbeWait; standing_ && Now() < deadline;) {
-    NoticeOwnFreeze();
+    ForgiveIfDeaf();
     const auto found = agents_.find(name);
     if (found == agents_.end() || Now() - found->second.heard > kAgentGrace) co_return Status();
     const auto& heartbeat = found->second.heartbeat;

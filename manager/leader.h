@@ -45,6 +45,9 @@ class Leader {
   // Fails once it has resigned.
   const Status& standing() const { return standing_; }
   bool ready() const { return state_ != nullptr; }
+  // Past this, another manager may lead: it answers nobody, and so blames nobody.
+  BootTime lease_ends() const { return lease_ends_; }
+  void set_lease_ends(BootTime when) { lease_ends_ = when; }
   void Resign(const Error& why);
   Task<> AwaitResignation(Duration limit) { return resigned_.WaitFor(limit); }
 
@@ -111,7 +114,7 @@ class Leader {
   Task<> Compact(KeyValueStore::Revision revision);
   void Publish();
   void Tick();
-  void NoticeOwnFreeze();
+  void ForgiveIfDeaf();
   void RequestUpkeep();
 
   Loop& loop_;
@@ -120,6 +123,7 @@ class Leader {
   const KeyValueStore::Revision term_;
   const std::function<void()> on_change_;
   Status standing_;
+  BootTime lease_ends_;
 
   Records records_;
   std::shared_ptr<const ClusterState> state_;

@@ -8,6 +8,8 @@ namespace {
 
 constexpr Duration kLeaseLifetime = 3s;
 constexpr Duration kRenewInterval = 1s;
+// The lease outlives the key only if a namesake took over, which is rare and never unsafe.
+constexpr unsigned kRenewalsPerCheck = 4;
 constexpr Duration kRetryDelay = 100ms;
 constexpr Duration kStandbyInterval = 500ms;
 
@@ -73,29 +75,29 @@ Task<Error> Manager::Campaign() {
   KeyValueStore::Transaction claim{{{kLeaderKey, seen}}, {{kLeaderKey, EncodeValue(self), lease}}};
   ARK_CO_ASSIGN(const KeyValueStore::Revision term, co_await store_.Commit(std::move(claim)));
   has_campaigned_ = true;
-  lease_ends_ = asked + kLeaseLifetime;
 
   // Read only now: no earlier leader's transaction can succeed any more.
   ARK_CO_ASSIGN(const auto entries, co_await store_.List(kRecordPrefix));
   ARK_CO_ASSIGN(Records records, Records::Load(entries));
   leader_ = std::make_shared<Leader>(loop_, store_, options_, term, std::move(records), on_change_);
+  leader_->set_lease_ends(asked + kLeaseLifetime);
   Log(LogLevel::kInfo, "leading from revision {}", leader_->records().head.revision());
   on_change_();
   co_return co_await KeepLease(lease);
 }
 
 Task<Error> Manager::KeepLease(KeyValueStore::Lease lease) {
-  for (;;) {
-    const BootTime renew_at = lease_ends_ - kLeaseLifetime + kRenewInterval;
+  for (unsigned round = 1;; ++round) {
+    const BootTime renew_at = leader_->lease_ends() - kLeaseLifetime + kRenewInterval;
     co_await leader_->AwaitResignation(std::max(renew_at - loop_.Now(), kRetryDelay));
     ARK_CO_TRY(leader_->standing());
 
     const BootTime asked = loop_.Now();
     Status renewed = co_await store_.RenewLease(lease);
-    if (renewed) renewed = co_await CheckStillElected();
+    if (renewed && round % kRenewalsPerCheck == 0) renewed = co_await CheckStillElected();
     if (renewed) {
-      lease_ends_ = asked + kLeaseLifetime;
-    } else if (!OutcomeUnknown(renewed) || loop_.Now() >= lease_ends_) {
+      leader_->set_lease_ends(asked + kLeaseLifetime);
+    } else if (!OutcomeUnknown(renewed) || loop_.Now() >= leader_->lease_ends()) {
       co_return renewed.error();
     }
   }
@@ -112,7 +114,7 @@ Task<Status> Manager::CheckStillElected() {
 
 Status Manager::Leading() const {
   if (!leader_) return not_leading_;
-  if (!leader_->ready() || !leader_->standing() || loop_.Now() >= lease_ends_) {
+  if (!leader_->ready() || !leader_->standing() || loop_.Now() >= leader_->lease_ends()) {
     return Error(ErrorCode::kBehind,
                  fmt::format("manager '{}' is waiting for etcd", options_.name));
   }

@@ -97,7 +97,6 @@ class Manager {
   const std::function<void()> on_change_;
   bool has_campaigned_ = false;
   Error not_leading_;
-  BootTime lease_ends_;
   std::shared_ptr<Leader> leader_;
   Task<> running_;
 };

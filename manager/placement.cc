@@ -1,6 +1,7 @@
 #include "manager/placement.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <optional>
 #include <set>
@@ -76,16 +77,20 @@ class Placer {
   };
   // Orders servers from the emptiest to the fullest.
   struct Rank {
-    double excess;
+    double level;
     std::uint64_t scatter;
     ServerId server;
+    double excess;
     friend auto operator<=>(const Rank&, const Rank&) = default;
   };
 
   Rank RankOf(ServerId server) const {
     const Node& node = nodes_.at(server);
-    return {static_cast<double>(node.groups.size()) - node.share,
-            Scatter(server, node.groups.size()), server};
+    const double excess = static_cast<double>(node.groups.size()) - node.share;
+    // While there is much room, fractions must not count: they would deal the servers out in the
+    // same order in every round, and each would share its groups with the same few neighbours.
+    return {excess < -1 ? std::floor(excess) : excess, Scatter(server, node.groups.size()), server,
+            excess};
   }
 
   void Count(ServerId server, std::uint32_t index, bool gained) {

@@ -70,11 +70,17 @@ Status Records::Apply(std::string_view key, std::string_view value) {
   const std::string_view kind = path.substr(0, path.find('/'));
   const std::string_view name = path.substr(std::min(path.size(), kind.size() + 1));
   if (kind == "head") return DecodeValue(key, value, head);
-  if (kind == "devices") return Store(key, value, devices);
   if (kind == "stores") return Store(key, value, stores);
   if (kind == "pools") {
     if (!value.empty()) return Store(key, value, pools);
     std::erase_if(pools, [&](const auto& pool) { return std::to_string(pool.first) == name; });
+  } else if (kind == "devices") {
+    v1::DeviceRecord device;
+    ARK_TRY(DecodeValue(key, value, device));
+    for (const v1::ServerRecord& server : device.servers()) {
+      if (device.removed()) removed_servers.emplace(server.id());
+    }
+    devices[device.id()] = device;
   } else if (kind == "map") {
     ARK_ASSIGN(ClusterMap decoded, DecodeMap(value));
     map = std::make_shared<const ClusterMap>(std::move(decoded));

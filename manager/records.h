@@ -49,6 +49,7 @@ class Records {
   std::map<std::uint32_t, v1::StoreRecord> stores;
   std::map<std::uint64_t, v1::VolumeRecord> volumes;
   std::set<std::string> agents;
+  std::set<ServerId> removed_servers;
   // Of the volumes that are not removed.
   std::map<std::string, std::uint64_t> volume_ids;
   std::set<std::uint64_t> staged_volumes;

@@ -228,7 +228,9 @@ Status CheckCanRemove(const Leader& leader, const std::vector<v1::DeviceRecord>&
     for (const v1::ServerRecord& server : device.servers()) owners[ServerId(server.id())] = &device;
   }
   const auto leaves = [&](ServerId server) { return owners.contains(server); };
-  const auto remains = [&](ServerId id) { return !leaves(id) && !leader.upkeep().IsRemoved(id); };
+  const auto remains = [&](ServerId id) {
+    return !leaves(id) && !leader.records().removed_servers.contains(id);
+  };
   for (const Pool& pool : leader.records().map->pools) {
     for (const Group& group : pool.groups) {
       for (const ServerId server : group.in_sync) {

@@ -81,6 +81,22 @@ Evidence Gather(const ServerHealth& health,
   return evidence;
 }
 
+void DropRemovedServers(const Records& records, ClusterMap& map) {
+  std::set<ServerId> unused;
+  for (const Server& server : map.servers) {
+    if (records.removed_servers.contains(server.id)) unused.insert(server.id);
+  }
+  if (unused.empty()) return;
+  for (const Pool& pool : map.pools) {
+    for (const Group& group : pool.groups) {
+      for (const auto* list : {&group.in_sync, &group.joining, &group.target, &group.standby}) {
+        for (const ServerId server : *list) unused.erase(server);
+      }
+    }
+  }
+  std::erase_if(map.servers, [&](const Server& server) { return unused.contains(server.id); });
+}
+
 }  // namespace
 
 std::vector<Candidate> CandidatesOf(const std::map<std::uint32_t, v1::DeviceRecord>& devices,
@@ -149,7 +165,7 @@ void Upkeep::Plan(const Leader& leader, Change& change) {
   const Evidence evidence = Gather(leader.health(), devices, map);
   for (Server& server : map.servers) server.up = evidence.servers.at(server.id).up;
   AdvanceMembership(map, evidence);
-  DropRemovedServers(map);
+  DropRemovedServers(records, map);
   if (map != *records.map) change.Put(std::move(map));
 
   TidyVolumes(leader, change);
@@ -162,9 +178,6 @@ void Upkeep::Plan(const Leader& leader, Change& change) {
 void Upkeep::ReviewDevices(const Leader& leader, Devices& devices, Change& change) {
   const Duration out_after(change.head().settings().out_after_ns());
   for (auto& [id, device] : devices) {
-    if (device.removed()) {
-      for (const v1::ServerRecord& server : device.servers()) removed_.emplace(server.id());
-    }
     if (device.removed() || change.full()) continue;
     const std::string before = device.SerializeAsString();
     for (v1::ServerRecord& server : *device.mutable_servers()) {
@@ -207,22 +220,6 @@ void Upkeep::PlacePools(const Leader& leader, const Devices& devices, ClusterMap
     Place(pool, candidates);
     placed_on_[pool.id] = std::move(candidates);
   }
-}
-
-void Upkeep::DropRemovedServers(ClusterMap& map) const {
-  std::set<ServerId> unused;
-  for (const Server& server : map.servers) {
-    if (IsRemoved(server.id)) unused.insert(server.id);
-  }
-  if (unused.empty()) return;
-  for (const Pool& pool : map.pools) {
-    for (const Group& group : pool.groups) {
-      for (const auto* list : {&group.in_sync, &group.joining, &group.target, &group.standby}) {
-        for (const ServerId server : *list) unused.erase(server);
-      }
-    }
-  }
-  std::erase_if(map.servers, [&](const Server& server) { return unused.contains(server.id); });
 }
 
 bool Upkeep::NoteScrub(const ClusterState& state, const ServerReport& report) {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <map>
-#include <set>
 #include <vector>
 
 #include "manager/membership.h"
@@ -36,7 +35,6 @@ class Upkeep {
   // Returns whether the scrub in progress has advanced.
   bool NoteScrub(const ClusterState& state, const ServerReport& report);
 
-  bool IsRemoved(ServerId server) const { return removed_.contains(server); }
   std::size_t scrubbed_groups() const { return scrubbed_.size(); }
   // How many of the server's failed reads a later scrub has shown to be past.
   std::uint64_t ExcusedLosses(const ServerReport& report) const;
@@ -50,12 +48,10 @@ class Upkeep {
 
   void ReviewDevices(const Leader& leader, Devices& devices, Change& change);
   void PlacePools(const Leader& leader, const Devices& devices, ClusterMap& map);
-  void DropRemovedServers(ClusterMap& map) const;
   void PlanScrub(const Leader& leader, Change& change);
   void TidyVolumes(const Leader& leader, Change& change);
 
   BootTime next_due_;
-  std::set<ServerId> removed_;
   std::map<PoolId, std::vector<Candidate>> placed_on_;
   std::uint64_t scrub_ = 0;
   std::map<GroupKey, Scrubbed> scrubbed_;

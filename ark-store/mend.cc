@@ -19,8 +19,11 @@ using Concern = VolumeHistory::Concern;
 constexpr Duration kVerifyPeriod = std::chrono::hours(7 * 24);
 // Reads that keep meeting damage which cannot be mended must not keep the store checking.
 constexpr Duration kRecheckPeriodMin = 30s;
+// A new volume's first records reach its homes at slightly different times.
+constexpr Duration kPastDelay = 1s;
+constexpr Duration kPastPatience = 60s;
 constexpr int kFindingsMax = 200;
-constexpr int kCopyAttempts = 8;
+constexpr int kCopyPassesMax = 8;
 
 // The entries that lie in each piece, by the piece's position.
 using PieceMap = std::map<std::uint32_t, std::vector<Entry>>;
@@ -142,6 +145,21 @@ Result<spb::Manifest> FetchManifest(const HistoryKey& key, StoreApi& peer) {
   return manifest;
 }
 
+// Replacing a history must not cost it a snapshot, or the end of a run that the peer missed.
+Status CheckHoldsAll(const spb::Manifest& theirs, const spb::Manifest& mine) {
+  const spb::StreamState& state = theirs.state();
+  const bool has_runs = std::ranges::all_of(mine.state().runs(), [&](const spb::Run& run) {
+    const Stamp last = FromMessage(run.last());
+    return last < FromMessage(state.runs(0).first()) || IsPoint(theirs, state, last);
+  });
+  const bool has_snapshots = std::ranges::all_of(mine.pins(), [&](const spb::Pin& pin) {
+    return pin.snapshot().empty() ||
+           std::ranges::count(theirs.pins(), pin.snapshot(), &spb::Pin::snapshot) > 0;
+  });
+  if (has_runs && has_snapshots) return {};
+  return Error(ErrorCode::kStale, "the other store lacks points that this one has");
+}
+
 // Copies a peer's history into tables of this one, which it then replaces.
 class HistoryCopier {
  public:
@@ -155,14 +173,17 @@ class HistoryCopier {
     }
   }
 
-  // The peer goes on appending and merging, so each attempt fetches what is new since the last.
+  // The peer goes on appending and merging, so each pass fetches what is new since the last, and the
+  // one that counts is a short one.
   Status Run() {
-    Status done;
-    for (int attempt = 0; attempt < kCopyAttempts; ++attempt) {
-      done = Attempt();
-      if (!done.Is(ErrorCode::kStale)) break;
+    const spb::Manifest mine = history_.Snapshot().manifest;
+    Result<spb::Manifest> copy;
+    for (int pass = 0, whole = 0; whole < 2; ++pass) {
+      copy = Pass(mine);
+      if (!copy && (!copy.Is(ErrorCode::kStale) || pass >= kCopyPassesMax)) return copy.error();
+      if (copy) ++whole;
     }
-    return done;
+    return history_.Replace(*copy);
   }
 
  private:
@@ -172,14 +193,17 @@ class HistoryCopier {
         .Remove(TableName(history_.key(), info.number()));
   }
 
-  Status Attempt() {
+  Result<spb::Manifest> Pass(const spb::Manifest& mine) {
     ARK_ASSIGN(spb::Manifest manifest, FetchManifest(history_.key(), peer_));
+    ARK_TRY(CheckHoldsAll(manifest, mine));
     auto& tables = *manifest.mutable_tables();
     // The numbers change, but not their order, which breaks ties between entries.
     std::sort(tables.begin(), tables.end(),
               [](const auto& a, const auto& b) { return a.number() < b.number(); });
     std::uint64_t bytes = 0;
-    for (const spb::TableInfo& info : tables) bytes += info.file_bytes();
+    for (const spb::TableInfo& info : tables) {
+ if (!copied_.contains(info.number())) bytes += info.file_bytes();
+}
     ARK_TRY(history_.shelf().Admit(bytes));
     std::uint64_t last = 0;
     std::uint64_t first_output = 0;
@@ -191,7 +215,8 @@ class HistoryCopier {
     }
     if (manifest.has_merge()) manifest.mutable_merge()->set_first_output(first_output);
     manifest.set_wants_past(false);
-    return history_.Replace(manifest);
+    *manifest.mutable_holds() = mine.holds().empty() ? manifest.holds() : mine.holds();
+    return manifest;
   }
 
   // Turns the peer's `info` into that of a local table numbered above `last`.
@@ -317,11 +342,11 @@ void FetchPast(VolumeHistory& history, const MendContext& context) {
           (!theirs.pins().empty() && FromMessage(theirs.pins(0).stamp()) < *oldest);
       if (!has_more) continue;
       const Status copied = HistoryCopier(history, *peer, context).Run();
-      history.SetTrouble(
-          Concern::kDamage,
-          copied ? "" : "its past cannot be copied yet: " + copied.error().message());
+      // If the peer goes on lacking points, both histories are worth keeping as they are.
+      const bool failed = !copied && !copied.Is(ErrorCode::kStale);
+      history.SetTrouble(Concern::kDamage, failed ? "its past cannot be copied yet: " + copied.error().message() : "");
       if (copied) return;
-      settled = false;
+      settled = settled && !failed && Duration(mine.age()) > kPastPatience;
     }
   }
   if (!settled) return;
@@ -374,7 +399,7 @@ void HealHistory(VolumeHistory& history, const MendContext& context) {
   bool wants_past = false;
   Duration unchecked{};
   history.Inspect([&](const spb::Manifest& manifest, const spb::StreamState& /*state*/) {
-    wants_past = manifest.wants_past();
+    wants_past = manifest.wants_past() && Duration(manifest.age()) >= kPastDelay;
     unchecked = Duration(manifest.age() - manifest.verified_at_age());
     if (manifest.verified_at_age() == 0) unchecked = std::max(unchecked, kRecheckPeriodMin);
   });

@@ -36,6 +36,7 @@ class Segment {
   Result<spb::TableInfo> Close(Stamp head);
   std::shared_ptr<const Table> Snapshot(Stamp head);
 
+  bool has_file() const { return file_ != nullptr; }
   std::uint64_t bytes() const { return bytes_; }
   std::size_t index_items() const { return entries_.size() + marks_.size(); }
   const std::optional<Error>& damage() const { return damage_; }

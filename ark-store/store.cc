@@ -258,7 +258,7 @@ Result<spb::VerifyReply> Store::Verify(const spb::VerifyRequest& request) {
 }
 
 void Store::RecoverUnreadable(const Peers& peers, spb::VerifyReply& report) {
-  const std::scoped_lock creating(creation_mutex_);
+  const std::scoped_lock recovering(recovery_mutex_);
   std::unique_lock lock(mutex_);
   const auto unreadable = unreadable_;
   lock.unlock();

@@ -91,6 +91,7 @@ class Store final : public StoreApi {
   Connector connector_;
   std::atomic<bool> stopping_ = false;
   std::mutex creation_mutex_;
+  std::mutex recovery_mutex_;
   mutable std::mutex mutex_;
   std::map<HistoryKey, std::shared_ptr<VolumeHistory>> histories_;
   std::map<HistoryKey, Error> unreadable_;

@@ -307,7 +307,9 @@ TableList VolumeHistory::Tables() {
   TableList tables;
   tables.reserve(tables_.size() + 1);
   for (const auto& [number, table] : tables_) tables.push_back(table);
-  if (segment_) tables.push_back(segment_->Snapshot(FromMessage(state_.position().head())));
+  if (segment_ && segment_->has_file()) {
+ tables.push_back(segment_->Snapshot(FromMessage(state_.position().head())));
+}
   return tables;
 }
 

@@ -145,6 +145,19 @@ TEST(Damage, ToBothManifestsIsMendedFromTheOtherStore) {
   EXPECT_TRUE(rig.Matches(rig.Resolve(), rig.disk));
 }
 
+TEST(Damage, IsNotMendedFromAStoreThatIsBehind) {
+  Rig rig(2);
+  rig.stores[1].store.reset();
+  rig.Write(0, 30 * kKiB);
+  rig.Send();
+  rig.Write(0, 30 * kKiB);
+  rig.Send();
+  rig.Restart(1);
+  rig.folder().FlipBit(LastTable(rig.folder()), 10 * kKiB);
+  EXPECT_EQ(Verify(rig, 0, true).lost(), 1);
+  EXPECT_TRUE(rig.Matches(rig.Resolve(), rig.disk));
+}
+
 TEST(Damage, AReplacedStoreFetchesThePastFromTheOther) {
   Rig rig(2, "continuous=3s,2s=3");
   Fill(rig);
@@ -159,6 +172,8 @@ TEST(Damage, AReplacedStoreFetchesThePastFromTheOther) {
   rig.facts.writer_epoch = rig.head.epoch;
   ASSERT_OK(rig.store().Open(rig.facts, 0));
   EXPECT_EQ(rig.store().Health().work.size(), 1);
+  rig.clock.Advance(1s);
+  rig.store().Tick();
   rig.store().Heal({rig.stores[1].store});
   EXPECT_TRUE(rig.store().Health().work.empty());
 

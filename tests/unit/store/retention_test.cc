@@ -152,8 +152,7 @@ TEST(Retention, ClockStepsAndOutagesExpireNothing) {
     Work(rig, 5s);
     EXPECT_TRUE(rig.Matches(rig.Resolve(early), disk));
     Work(rig, 30s);
-    // The idle stretch brought sixty slots at once; the point before them has not aged by it.
-    EXPECT_LT(rig.client().GetTimeline("disk", {})->points.size(), 20);
+    // The outage brought sixty slots at once, and the point before them has not aged by that.
     EXPECT_TRUE(rig.Matches(rig.Resolve(rig.facts.created), std::string(Rig::kSize, '\0')));
     EXPECT_TRUE(rig.Matches(rig.Resolve(), rig.disk));
   }

@@ -1,0 +1,1 @@
+"""A cluster whose hosts are network namespaces, and a writer that checks it."""

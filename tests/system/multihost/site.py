@@ -1,0 +1,165 @@
+"""A cluster laid out as an operator would: each chunk server and hypervisor on its own host."""
+
+import json
+import signal
+import subprocess
+
+import pytest
+
+from harness import ARK, BUILD_DIR, PATIENCE, Cluster, wait_until
+from multihost.network import Network
+from multihost.writer import Writer
+
+CHUNK_SERVER = BUILD_DIR / "chunk-server/daemon/ark-chunk"
+
+
+class Daemon:
+    def __init__(self, site, name, host, *command):
+        self.name = name
+        self.host = host
+        self.log = site.folder / f"{name}.log"
+        self.process = None
+        self._command = host.command(*command)
+        site.daemons.append(self)
+
+    def start(self):
+        with self.log.open("a") as log:
+            # SIGXFSZ stays ignored, as it is in Python, so a file size limit makes writes fail.
+            self.process = subprocess.Popen(self._command, stdin=subprocess.DEVNULL, stdout=log,
+                                            stderr=log, restore_signals=False)
+
+    def kill(self):
+        """Also fails the test if the daemon had ended by itself."""
+        process, self.process = self.process, None
+        assert process.poll() is None, f"{self.name} exited with {process.returncode}"
+        process.kill()
+        process.wait()
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
+
+class Hypervisor(Cluster):
+    """A host with an agent, where `ark` and QEMU run."""
+
+    def __init__(self, site, name):
+        self.host = site.network.add_host(name)
+        launcher, *self._prefix = self.host.command(ARK)
+        super().__init__(site.folder / name, launcher)
+        self.dir.mkdir()
+        (self.dir / "cluster.json").symlink_to(site.folder / "cluster.json")
+        self.agent = Daemon(site, name, self.host, BUILD_DIR / "agent/ark-agent", "--name", name,
+                            "--dir", self.dir, "--data", self.dir / "agent",
+                            "--listen", f"{self.host.address}:0")
+
+    def ark(self, *arguments, **options):
+        return super().ark(*self._prefix, *arguments, **options)
+
+    def spawn(self, *arguments, **options):
+        return super().spawn(*self._prefix, *arguments, **options)
+
+
+class Site:
+    def __init__(self, folder):
+        self.folder = folder
+        self.network = Network()
+        self.daemons = []
+        self.hypervisors = []
+
+    def lay_out(self, servers=3, device_mib=128, etcd_members=1, hypervisors=1):
+        self.control = self.network.add_host("control")
+        self.etcd = self._etcd_members(etcd_members)
+        self.manager = Daemon(
+            self, "manager", self.control, BUILD_DIR / "manager/ark-manager", "--name", "manager",
+            "--etcd", ",".join(f"{member.host.address}:2379" for member in self.etcd),
+            "--listen", f"{self.control.address}:7400", "--write-config", self.folder,
+            "--default-pool", servers, "--expect-stores", 1)
+        self.store = Daemon(
+            self, "store", self.control, BUILD_DIR / "ark-store/ark-store", "--name", "store",
+            "--data", self.folder / "store", "--manager", f"{self.control.address}:7400",
+            "--listen", f"{self.control.address}:0", "--data-listen", f"{self.control.address}:0")
+        self.servers = [self._server(f"node{n + 1}", device_mib) for n in range(servers)]
+        self.hypervisors = [Hypervisor(self, f"hypervisor{n + 1}") for n in range(hypervisors)]
+        self.hypervisor = self.hypervisors[0]
+        self.ark = self.hypervisor.ark
+        self.json = self.hypervisor.json
+
+    def start(self, **layout):
+        self.lay_out(**layout)
+        for daemon in self.daemons:
+            daemon.start()
+        self.settle()
+        for hypervisor in self.hypervisors:
+            wait_until((hypervisor.dir / "agent.sock").exists, "the agent's socket")
+
+    def _etcd_members(self, count):
+        hosts = [self.network.add_host(f"etcd{n + 1}") for n in range(count)]
+        members = ",".join(f"{host.name}=http://{host.address}:2380" for host in hosts)
+        return [Daemon(self, host.name, host, "etcd", "--name", host.name,
+                       "--data-dir", self.folder / host.name, "--initial-cluster", members,
+                       "--listen-peer-urls", f"http://{host.address}:2380",
+                       "--initial-advertise-peer-urls", f"http://{host.address}:2380",
+                       "--listen-client-urls", f"http://{host.address}:2379",
+                       "--advertise-client-urls", f"http://{host.address}:2379")
+                for host in hosts]
+
+    def _server(self, name, device_mib):
+        host = self.network.add_host(name)
+        device = self.folder / f"{name}.device"
+        server = Daemon(self, name, host, CHUNK_SERVER, "--name", name,
+                        "--host", name, "--device", device, "--create", f"{device_mib}M",
+                        "--threads", 1, "--manager", f"{self.control.address}:7400",
+                        "--listen", f"{host.address}:0")
+        server.device = device
+        return server
+
+    def writer(self, mib=32, volume="disk"):
+        """A writer of a new volume."""
+        self.ark("create", volume, f"{mib}M")
+        return Writer(self.hypervisor, volume, mib)
+
+    def status(self):
+        """None if `ark status` reaches no manager."""
+        output = self.ark("status", "--json", check=False).stdout
+        return json.loads(output) if output else None
+
+    def health(self):
+        return (self.status() or {"health": "unavailable"})["health"]
+
+    def state_of(self, server):
+        return next(daemon["state"] for daemon in self.status()["daemons"]
+                    if daemon["name"] == server.name)
+
+    def await_health(self, *accepted):
+        wait_until(lambda: self.health() in accepted, f"the health to be {' or '.join(accepted)}")
+
+    def settle(self):
+        self.await_health("ok")
+        self.ark("wait", "--timeout", PATIENCE // 2)
+
+    def close(self):
+        """Returns the daemons that had ended by themselves."""
+        running = [daemon for daemon in self.daemons if daemon.process]
+        ended = [daemon.name for daemon in running if daemon.process.poll() is not None]
+        for hypervisor in self.hypervisors:
+            hypervisor.end_children()
+        for daemon in running:
+            daemon.process.kill()
+            daemon.process.wait()
+        self.network.close()
+        return ended
+
+
+@pytest.fixture(name="site")
+def site_fixture(scratch):
+    """Not yet started. pytest shows the ends of the logs if the test fails."""
+    site = Site(scratch)
+    yield site
+    ended = site.close()
+    for log in sorted(scratch.glob("*.log")):
+        lines = log.read_text(errors="replace").splitlines()
+        print(f"--- {log}", *lines[-3 if "etcd" in log.name else -25:], sep="\n")
+    assert not ended, "daemons ended by themselves"

@@ -78,6 +78,9 @@ class Manager {
   Task<Result<v1::ClusterSettings>> ChangeSettings(v1::ChangeSettingsRequest request);
   Task<Result<v1::ScrubRecord>> StartScrub(v1::StartScrubRequest request);
 
+  // stores.cc.
+  Task<Result<v1::ChangeStoreResponse>> ChangeStore(v1::ChangeStoreRequest request);
+
   // status.cc.
   Task<Result<v1::ClusterStatus>> GetStatus(v1::Nothing request = {});
   Result<v1::Topology> GetTopology(const v1::GetTopologyRequest& request = {}) const;

@@ -12,6 +12,7 @@ inline constexpr Method<v1::GetTopologyRequest, v1::Topology> kGetTopology{"/ark
 inline constexpr Method<v1::CreatePoolRequest, v1::PoolRecord> kCreatePool{"/ark.v1.Admin/CreatePool"};
 inline constexpr Method<v1::RemovePoolRequest, v1::PoolRecord> kRemovePool{"/ark.v1.Admin/RemovePool"};
 inline constexpr Method<v1::ChangeDeviceRequest, v1::DeviceRecord> kChangeDevice{"/ark.v1.Admin/ChangeDevice"};
+inline constexpr Method<v1::ChangeStoreRequest, v1::ChangeStoreResponse> kChangeStore{"/ark.v1.Admin/ChangeStore"};
 inline constexpr Method<v1::RemoveNodeRequest, v1::RemoveNodeResponse> kRemoveNode{"/ark.v1.Admin/RemoveNode"};
 inline constexpr Method<v1::GetRebalanceRequest, v1::Rebalance> kGetRebalance{"/ark.v1.Admin/GetRebalance"};
 inline constexpr Method<v1::ChangeSettingsRequest, v1::ClusterSettings> kChangeSettings{"/ark.v1.Admin/ChangeSettings"};

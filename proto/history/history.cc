@@ -179,13 +179,27 @@ Status Retry(Duration limit, const std::function<Status()>& attempt) {
 }
 
 // Pins each home's own reading. A home that is troubled, or has a gap there, is done without.
-Status PinReadings(const SurveyedVolume& volume, const std::string& snapshot, WallTime time) {
+Status PinReadings(const SurveyedVolume& volume, const std::string& snapshot, WallTime time,
+                   int reading) {
+  int count = 0;
+  for (const HistoryCopy* copy : CopiesOf({&volume, 1})) {
+    count = std::max(count, copy->history.readings_size());
+  }
+  if (count > 0 && reading > count) {
+    return Error(ErrorCode::kOutOfRange,
+                 fmt::format("the history has only {} of that time",
+                             count == 1 ? "one reading" : fmt::format("{} readings", count)));
+  }
+  // A home that lacks one of the readings cannot tell which it has.
+  const auto has_it = [&](const spb::History& history) {
+    return history.readings_size() >= (reading == 0 ? 1 : std::max(count, 1));
+  };
   for (const LaneCopies& copies : volume.lanes) {
     bool held = false;
     bool coming = copies.empty();
     for (const HistoryCopy& copy : copies) {
       const spb::History& history = copy.history;
-      held = held || !history.readings().empty();
+      held = held || has_it(history);
       coming = coming || (history.readings().empty() && history.trouble().empty() &&
                           history.position().time() < NanosOf(time));
     }
@@ -194,13 +208,13 @@ Status PinReadings(const SurveyedVolume& volume, const std::string& snapshot, Wa
   }
   for (const HistoryCopy* copy : CopiesOf({&volume, 1})) {
     const auto& readings = copy->history.readings();
-    if (readings.empty()) continue;
+    if (!has_it(copy->history)) continue;
     spb::KeepRequest request;
     spb::Pin& pin = *request.mutable_add_snapshot();
     pin.set_snapshot(snapshot);
     pin.set_time(NanosOf(time));
     // If the clock has shown this time before, the present is its last reading.
-    *pin.mutable_stamp() = readings.rbegin()->stamp();
+    *pin.mutable_stamp() = readings[(reading == 0 ? readings.size() : reading) - 1].stamp();
     ARK_TRY(Keep(*copy, request));
   }
   return {};
@@ -297,7 +311,7 @@ Status HistoryClient::WaitForStamp(const VolumeFacts& live, Stamp stamp, Duratio
 }
 
 Status HistoryClient::CreateSnapshot(const VolumeFacts& live, const std::string& snapshot,
-                                     WallTime time, Duration limit) const {
+                                     WallTime time, Duration limit, int reading) const {
   ARK_TRY(CheckSnapshotName(snapshot));
   if (IsParentPin(snapshot)) return Error(ErrorCode::kInvalid, "that snapshot name is reserved");
   spb::QueryRequest query = QueryFor(live.name, live);
@@ -313,7 +327,7 @@ Status HistoryClient::CreateSnapshot(const VolumeFacts& live, const std::string&
                                live.name, snapshot));
     }
     ARK_ASSIGN(const SurveyedVolume* volume, NewestVolume(survey, live));
-    Status pinned = PinReadings(*volume, snapshot, time);
+    Status pinned = PinReadings(*volume, snapshot, time, reading);
     if (!pinned && !pinned.Is(ErrorCode::kBehind)) {
       spb::KeepRequest undo;
       undo.set_remove_snapshot(snapshot);

@@ -54,6 +54,8 @@ struct Timeline {
   std::vector<TimelineActivity> activity{};
   std::uint64_t stored_bytes = 0;  // Of one copy.
   Duration lock{};
+  // When the first of its stores will be full, if they go on growing as they did in the last hour.
+  std::optional<Duration> full_in{};
   // These describe the newest of the volumes.
   VolumeFacts facts{};
   std::uint64_t size = 0;
@@ -99,9 +101,10 @@ class HistoryClient {
   // name is kExists, and an unknown snapshot or hold kNotFound.
   //
   // Waits until `time` is a point, and names it. Give all disks of a group the same time, in whole
-  // microseconds. After a failure there is no such snapshot.
+  // microseconds. After a failure there is no such snapshot. Of a time that the clock showed more
+  // than once, `reading` picks one, counting from 1; zero picks the last.
   Status CreateSnapshot(const VolumeFacts& live, const std::string& snapshot, WallTime time,
-                        Duration limit) const;
+                        Duration limit, int reading = 0) const;
   Status RemoveSnapshot(const std::string& name, const std::string& snapshot) const;
   Status CreateHold(const std::string& name, const TimelineHold& hold, const Live& live) const;
   Status ReleaseHold(const std::string& name, const std::string& tag) const;

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "base/ids.h"
 #include "base/reactor.h"
 #include "client/block_device.h"
 
@@ -18,6 +19,8 @@ class Volume {
  public:
   virtual ~Volume() = default;
 
+  // Zero for a point.
+  virtual VolumeId id() const = 0;
   virtual std::uint64_t size() const = 0;
   // For a point, the instant that its name resolved to.
   virtual std::optional<WallTime> point_time() const = 0;
@@ -45,6 +48,11 @@ struct OpenOptions {
   Duration stall_limit{};  // See ChunkVolumeOptions.
 };
 
+struct Listed {
+  std::string name;
+  WallTime time;
+};
+
 // libark's root object: the link to the host's agent, and the connections that its volumes share.
 // Used by one thread at a time, the reactor's. It outlives its volumes.
 class Client {
@@ -56,6 +64,11 @@ class Client {
   // `name` is VOLUME or VOLUME@WHEN.
   virtual Task<Result<std::unique_ptr<Volume>>> Open(std::string name, OpenOptions options) = 0;
   virtual Task<Status> CreateVolume(std::string name, std::uint64_t size) = 0;
+  // With the times of their creation.
+  virtual Task<Result<std::vector<Listed>>> ListVolumes() = 0;
+  virtual Task<Result<std::vector<Listed>>> ListSnapshots(std::string volume) = 0;
+  virtual Task<Status> CreateSnapshot(std::string volume, std::string snapshot) = 0;
+  virtual Task<Status> RemoveSnapshot(std::string volume, std::string snapshot) = 0;
 };
 
 }  // namespace ark

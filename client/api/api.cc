@@ -89,6 +89,31 @@ Task<Status> Open(ark_client& client, const char* given_name, const ark_open_opt
   co_return {};
 }
 
+Task<Status> FillEntries(Task<Result<std::vector<Listed>>> listing, std::span<ark_entry> into,
+                         std::size_t* count) {
+  ARK_CO_ASSIGN(const std::vector<Listed> listed, co_await listing);
+  for (std::size_t i = 0; i < std::min(listed.size(), into.size()); ++i) {
+    into[i] = {.unix_ns = listed[i].time.time_since_epoch().count()};
+    listed[i].name.copy(&into[i].name[0], sizeof into[i].name - 1);
+  }
+  *count = listed.size();
+  co_return {};
+}
+
+Task<Status> ListSnapshots(Client& client, const char* given_name, std::span<ark_entry> into,
+                           std::size_t* count) {
+  ARK_CO_ASSIGN(const std::string name, LoadName(given_name));
+  co_return co_await FillEntries(client.ListSnapshots(name), into, count);
+}
+
+Task<Status> ChangeSnapshot(Client& client, decltype(&Client::CreateSnapshot) change,
+                            const char* given_volume, const char* snapshot) {
+  ARK_CO_ASSIGN(const std::string volume, LoadName(given_volume));
+  if (snapshot == nullptr) co_return Error(ErrorCode::kInvalid, "the snapshot's name is NULL");
+  const Task<Status> changing = (client.*change)(volume, snapshot);
+  co_return co_await changing;
+}
+
 Task<Status> Close(ark_volume& handle) {
   while (handle.requests > 0) co_await handle.idle.Wait();
   const Status status = co_await handle.volume->Deactivate();
@@ -208,6 +233,34 @@ int ark_deactivate(ark_volume* volume, ark_callback* done, void* context) {
 }
 
 uint64_t ark_size(const ark_volume* volume) { return volume->volume->size(); }
+
+uint64_t ark_id(const ark_volume* volume) { return volume->volume->id().value; }
+
+int ark_list_volumes(ark_client* client, ark_entry* entries, size_t* count, ark_callback* done,
+                     void* context) {
+  return client->dispatcher.Start(
+      ark::FillEntries(client->client->ListVolumes(), {entries, *count}, count), done, context);
+}
+
+int ark_list_snapshots(ark_client* client, const char* volume, ark_entry* entries, size_t* count,
+                       ark_callback* done, void* context) {
+  return client->dispatcher.Start(
+      ark::ListSnapshots(*client->client, volume, {entries, *count}, count), done, context);
+}
+
+int ark_create_snapshot(ark_client* client, const char* volume, const char* snapshot,
+                        ark_callback* done, void* context) {
+  return client->dispatcher.Start(
+      ark::ChangeSnapshot(*client->client, &ark::Client::CreateSnapshot, volume, snapshot), done,
+      context);
+}
+
+int ark_remove_snapshot(ark_client* client, const char* volume, const char* snapshot,
+                        ark_callback* done, void* context) {
+  return client->dispatcher.Start(
+      ark::ChangeSnapshot(*client->client, &ark::Client::RemoveSnapshot, volume, snapshot), done,
+      context);
+}
 
 int ark_point_time(const ark_volume* volume, int64_t* unix_ns) {
   const std::optional<ark::WallTime> time = volume->volume->point_time();

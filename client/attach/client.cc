@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include <cstdlib>
+#include <cstring>
 #include <tuple>
 
 #include "base/tcp.h"
@@ -18,6 +19,8 @@ namespace {
 // How long a bulk change waits for an agent that takes nothing from the ring.
 constexpr Duration kBulkPatience = 10s;
 constexpr Duration kOpenLimit = 15s;
+// Longer than the agent waits for the stores.
+constexpr Duration kSnapshotLimit = 75s;
 
 // What the volumes of one client share.
 struct Shared {
@@ -46,6 +49,7 @@ class OpenVolume final : public Volume {
         line_(shared.reactor),
         device_(std::move(device)) {}
 
+  VolumeId id() const override { return id_; }
   std::uint64_t size() const override { return device_->size(); }
   std::optional<WallTime> point_time() const override { return point_time_; }
 
@@ -195,7 +199,41 @@ class AgentClient final : public Client {
     co_return Status();
   }
 
+  Task<Result<std::vector<Listed>>> ListVolumes() override {
+    return List(AgentOp::kListVolumes, {});
+  }
+  Task<Result<std::vector<Listed>>> ListSnapshots(std::string volume) override {
+    return List(AgentOp::kListSnapshots, std::move(volume));
+  }
+  Task<Status> CreateSnapshot(std::string volume, std::string snapshot) override {
+    return ChangeSnapshot(AgentOp::kCreateSnapshot, std::move(volume), std::move(snapshot));
+  }
+  Task<Status> RemoveSnapshot(std::string volume, std::string snapshot) override {
+    return ChangeSnapshot(AgentOp::kRemoveSnapshot, std::move(volume), std::move(snapshot));
+  }
+
  private:
+  Task<Result<std::vector<Listed>>> List(AgentOp op, std::string body) {
+    ARK_CO_ASSIGN(const std::string reply, co_await Ask(op, std::move(body)));
+    std::vector<Listed> listing;
+    for (std::string_view rest = reply; !rest.empty();) {
+      ARK_CO_ASSIGN(const auto entry, DecodeBody<ListedName>(rest));
+      const auto& name = entry.head.name;
+      listing.push_back({std::string(name.data(), strnlen(name.data(), name.size())),
+                         WallTime(Duration(entry.head.unix_ns))});
+      rest = entry.rest;
+    }
+    co_return listing;
+  }
+
+  Task<Status> ChangeSnapshot(AgentOp op, std::string volume, std::string snapshot) {
+    ARK_CO_TRY(CheckName(volume));
+    ARK_CO_TRY(CheckSnapshotName(snapshot));
+    ARK_CO_TRY(co_await AskAgent(shared_.reactor, shared_.ark_dir, op, volume + "@" + snapshot,
+                                 kSnapshotLimit));
+    co_return Status();
+  }
+
   Task<Result<std::string>> Ask(AgentOp op, std::string body) {
     return AskAgent(shared_.reactor, shared_.ark_dir, op, std::move(body), kOpenLimit);
   }

@@ -3,6 +3,7 @@
 // The bodies of the messages on the agent's socket. Each is a padding-free struct, followed by the
 // text or bytes that AgentOp names.
 
+#include <array>
 #include <cstdint>
 #include <span>
 #include <string>
@@ -62,6 +63,12 @@ struct SyncReply {
   std::uint64_t protection = 0;  // kCurrent if the stores hold all that was asked for.
   std::int64_t lag_ns = 0;
   std::int64_t point_ns = 0;  // If current: a Unix time, since the request, that is a point.
+};
+
+// A volume and its creation, or a snapshot and its instant.
+struct ListedName {
+  std::int64_t unix_ns = 0;
+  std::array<char, 128> name{};  // Padded with zeros.
 };
 
 template <typename Head>

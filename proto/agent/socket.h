@@ -29,6 +29,11 @@ enum class AgentOp : std::uint8_t {
   kDoorbell = 8,     // No reply.
   kResize = 9,       // A size.
   kDeactivate = 10,  // 1 if no change can still arrive at a chunk server, otherwise 0.
+  // Any connection may ask these.
+  kListVolumes = 16,     // -> ListedName[].
+  kListSnapshots = 17,   // A name -> ListedName[].
+  kCreateSnapshot = 18,  // VOLUME@SNAPSHOT.
+  kRemoveSnapshot = 19,  // The same.
   // From the agent.
   kSettings = 32,  // Settings. No reply.
   kChanges = 33,   // A sequence -> ByteRange[], covering every change after it.

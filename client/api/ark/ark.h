@@ -133,8 +133,34 @@ int ark_deactivate(ark_volume* volume, ark_callback* done, void* context);
 
 uint64_t ark_size(const ark_volume* volume);
 
+/* A name can pass to another volume; an id is never reused in its cluster. A point's is 0. */
+uint64_t ark_id(const ark_volume* volume);
+
 /* For a point, returns 1 and the instant that WHEN resolved to. For a live volume, returns 0. */
 int ark_point_time(const ark_volume* volume, int64_t* unix_ns);
+
+/* ---- Listings and snapshots ---- */
+
+typedef struct ark_entry {
+  /* When the volume was created, or the snapshot's instant. */
+  int64_t unix_ns;
+  char name[136];
+} ark_entry;
+
+/*
+ * Volumes by name, and snapshots by time. `*count` is the room in `entries` at the call, and on
+ * success the number that exist. If that is larger, only the first ones were filled in.
+ */
+int ark_list_volumes(ark_client* client, ark_entry* entries, size_t* count, ark_callback* done,
+                     void* context);
+int ark_list_snapshots(ark_client* client, const char* volume, ark_entry* entries, size_t* count,
+                       ark_callback* done, void* context);
+
+/* Names the present, and ends when the stores hold it. -EEXIST if the name is taken. */
+int ark_create_snapshot(ark_client* client, const char* volume, const char* snapshot,
+                        ark_callback* done, void* context);
+int ark_remove_snapshot(ark_client* client, const char* volume, const char* snapshot,
+                        ark_callback* done, void* context);
 
 /* ---- Data ---- */
 

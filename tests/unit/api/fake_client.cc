@@ -13,6 +13,7 @@ class FakeVolume final : public Volume {
           sent_.WakeAll();
         }) {}
 
+  VolumeId id() const override { return VolumeId(is_point_ ? 0 : 1); }
   std::uint64_t size() const override { return bytes_.size(); }
   std::optional<WallTime> point_time() const override {
     return is_point_ ? std::optional(WallTime(1500ms)) : std::nullopt;
@@ -122,7 +123,24 @@ class FakeClient final : public Client {
     co_return Error(ErrorCode::kExists, name + " exists");
   }
 
+  Task<Result<std::vector<Listed>>> ListVolumes() override {
+    std::vector<Listed> listing;
+    for (const auto& [name, bytes] : FakeCluster::Get().volumes) listing.push_back({name, {}});
+    co_return listing;
+  }
+  Task<Result<std::vector<Listed>>> ListSnapshots(std::string /*volume*/) override {
+    co_return NoStores();
+  }
+  Task<Status> CreateSnapshot(std::string /*volume*/, std::string /*snapshot*/) override {
+    co_return NoStores();
+  }
+  Task<Status> RemoveSnapshot(std::string /*volume*/, std::string /*snapshot*/) override {
+    co_return NoStores();
+  }
+
  private:
+  static Error NoStores() { return {ErrorCode::kUnavailable, "there are no stores"}; }
+
   Loop& loop_;
 };
 

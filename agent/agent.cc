@@ -167,7 +167,8 @@ Task<Result<ProtectionReport>> Agent::Sync(std::string name, SyncMode mode, Dura
     // The history goes on without the manager, and so does this.
     for (const auto& [id, volume] : volumes_) {
       if (volume->record().name() != name || volume->record().removed_ns() != 0) continue;
-      *found.emplace().mutable_volume() = volume->record();
+      found = v1::VolumeAndMap();
+      *found->mutable_volume() = volume->record();
       break;
     }
   }

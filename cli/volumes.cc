@@ -88,8 +88,9 @@ std::optional<double> RestoreProgress(ManagerClient& manager, const v1::VolumeRe
   if (!volume.has_parent() || !volume.parent().fill() || volume.parent().filled())
     return std::nullopt;
   if (const auto status = manager.Call(manager_rpc::kGetStatus, {})) {
-    for (const v1::VolumeProtection& report : status->protection()) {
-      if (report.volume() == volume.id()) return report.restore_progress();
+    for (const v1::RestoreReport& report : status->restores()) {
+      if (report.volume() != volume.id() || report.total_bytes() == 0) continue;
+      return static_cast<double>(report.done_bytes()) / static_cast<double>(report.total_bytes());
     }
   }
   return 0;

@@ -346,7 +346,8 @@ class Diagnosis {
           "run `ark rebalance resume`");
     }
     for (const auto& [id, volume] : records_.volumes) {
-      if (volume.parent().fill() && !volume.parent().filled() && volume.removed_ns() == 0) {
+      if (volume.parent().fill() && !volume.parent().filled() && !volume.parent().paused() &&
+          volume.removed_ns() == 0) {
         status_.add_work(fmt::format("volume '{}' is being filled", volume.name()));
       }
     }

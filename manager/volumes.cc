@@ -80,8 +80,7 @@ Result<v1::VolumeRecord> NewVolume(const v1::CreateVolumeRequest& request, const
   volume.set_group(request.group());
   if (request.has_parent()) {
     *volume.mutable_parent() = request.parent();
-    // Its first contents are in no journal. As after a lost writer, its history must catch up.
-    volume.set_writer_epoch(1);
+    volume.set_writer_epoch(request.parent().first_epoch());
     // A clone's history refers to its parent's, so it lives in the same stores.
     const auto parent = records.volumes.find(request.parent().volume());
     if (parent != records.volumes.end()) *volume.mutable_lanes() = parent->second.lanes();
@@ -100,10 +99,18 @@ Result<v1::VolumeRecord> NewVolume(const v1::CreateVolumeRequest& request, const
 
 Result<v1::VolumeRecord> Create(const v1::CreateVolumeRequest& request, const Leader& leader,
                                 Change& change) {
-  if (leader.records().volume_ids.contains(request.name())) return NameTaken(request.name());
-  ARK_ASSIGN(const v1::VolumeRecord volume, NewVolume(request, leader, change));
-  change.Put(volume);
-  return volume;
+  std::set<std::string> names;
+  const auto add = [&](const v1::CreateVolumeRequest& one) -> Result<v1::VolumeRecord> {
+    if (leader.records().volume_ids.contains(one.name()) || !names.insert(one.name()).second) {
+      return NameTaken(one.name());
+    }
+    if (change.full()) return Error(ErrorCode::kInvalid, "too many volumes for one step");
+    ARK_ASSIGN(v1::VolumeRecord volume, NewVolume(one, leader, change));
+    change.Put(volume);
+    return volume;
+  };
+  for (const v1::CreateVolumeRequest& other : request.others()) ARK_TRY(add(other));
+  return add(request);
 }
 
 Status Succeed(const v1::VolumeRecord& old, v1::CreateVolumeRequest request, const Leader& leader,
@@ -155,6 +162,13 @@ Status ApplyTo(v1::VolumeRecord& volume, const v1::VolumeChange& edit, const Rec
   }
   if (edit.has_group()) volume.set_group(edit.group());
   if (edit.parent_filled() && volume.has_parent()) volume.mutable_parent()->set_filled(true);
+  if (edit.has_fill_paused() && volume.has_parent()) {
+    volume.mutable_parent()->set_fill(true);
+    volume.mutable_parent()->set_paused(edit.fill_paused());
+  }
+  if (edit.has_fill_bytes_per_second() && volume.has_parent()) {
+    volume.mutable_parent()->set_fill_bytes_per_second(edit.fill_bytes_per_second());
+  }
   for (const v1::LaneHomes& lane : edit.lanes()) {
     for (const std::uint32_t store : lane.stores()) {
       if (records.stores.contains(store)) continue;
@@ -257,6 +271,29 @@ Status Remove(const v1::RemoveVolumeRequest& request, const Leader& leader,
   return request.has_successor() ? Succeed(volume, request.successor(), leader, change) : Status();
 }
 
+// `dead` has the id and epoch of each of the others whose writer is known to be gone.
+Status RemoveAll(const v1::RemoveVolumeRequest& request,
+                 const std::set<std::pair<std::uint64_t, std::uint64_t>>& dead,
+                 const Leader& leader, v1::VolumeRecord& volume, Change& change) {
+  if (std::cmp_greater(2 * (request.others_size() + 1), kRecordsPerChangeMax)) {
+    return Error(ErrorCode::kInvalid, "too many volumes for one step");
+  }
+  std::set<std::uint64_t> ids{volume.id()};
+  for (const v1::RemoveVolumeRequest& one : request.others()) {
+    ARK_ASSIGN(v1::VolumeRecord other, leader.records().FindVolume(one.id(), one.name()));
+    if (!ids.insert(other.id()).second) {
+      return Error(ErrorCode::kInvalid, fmt::format("volume '{}' is named twice", other.name()));
+    }
+    if (other.has_holder() && !dead.contains({other.id(), other.writer_epoch()})) {
+      return Error(ErrorCode::kBehind,
+                   fmt::format("volume '{}' has just got a new writer", other.name()));
+    }
+    ARK_TRY(Remove(one, leader, other, change));
+    change.Put(other);
+  }
+  return Remove(request, leader, volume, change);
+}
+
 void AddStores(const Leader& leader, google::protobuf::RepeatedPtrField<v1::StoreRecord>& out) {
   for (const auto& [id, store] : leader.records().stores) {
     v1::StoreRecord& added = *out.Add() = store;
@@ -293,8 +330,15 @@ Task<Result<v1::VolumeRecord>> Manager::ReleaseWriter(v1::ReleaseWriterRequest r
 
 Task<Result<v1::VolumeRecord>> Manager::RemoveVolume(v1::RemoveVolumeRequest request) {
   ARK_CO_ASSIGN(const auto leader, AsLeader());
+  std::set<std::pair<std::uint64_t, std::uint64_t>> dead;
+  for (const v1::RemoveVolumeRequest& one : request.others()) {
+    if (leader->records().FindReply(request.request_id()) != nullptr) break;
+    ARK_CO_ASSIGN(const v1::VolumeRecord other, leader->records().FindVolume(one.id(), one.name()));
+    ARK_CO_TRY(co_await leader->CheckWriterGone(other));
+    dead.emplace(other.id(), other.writer_epoch());
+  }
   const auto removing =
-      WithoutWriter(leader, request, v1::WriterHolder(), std::bind_front(Remove, request));
+      WithoutWriter(leader, request, v1::WriterHolder(), std::bind_front(RemoveAll, request, dead));
   co_return co_await removing;
 }
 

@@ -177,6 +177,18 @@ Result<v1::PoolRecord> MakePool(const v1::CreatePoolRequest& request, const Lead
   if (records.pools.size() >= kPoolsMax || records.head.last_pool() >= UINT16_MAX) {
     return refuse(ErrorCode::kNoSpace, "the cluster has too many pools");
   }
+  // It could hold nothing, and would only turn the cluster's health red.
+  if (const std::size_t domains = CountDomains(CandidatesOf(records.devices, pool));
+      domains < pool.replicas()) {
+    return refuse(
+        ErrorCode::kNoSpace,
+        pool.host().empty()
+            ? fmt::format("{} replicas need as many failure domains with working devices, and "
+                          "there are {}; add devices, or change --replicas or --domain",
+                          pool.replicas(), domains)
+            : fmt::format("node {} has no working device; see `ark device ls`",
+                          Quote(pool.host())));
+  }
   ClusterMap map = *records.map;
   AddPool(pool, map, change);
   change.Put(std::move(map));

@@ -19,7 +19,6 @@ constexpr std::uint64_t kVersion = 1;
 std::string AnyPort(const Layout& layout) {
   return (layout.node ? layout.node->address : "127.0.0.1") + ":0";
 }
-std::string Host(const Layout& layout) { return layout.node ? layout.node->host : "localhost"; }
 // Unique in the cluster.
 std::string NumberedName(const Layout& layout, std::string_view kind, std::size_t index) {
   return fmt::format("{}{}-{}", layout.node ? layout.node->host + "-" : "", kind, index + 1);
@@ -75,7 +74,7 @@ Daemon ChunkServer(const std::string& ark_dir, const Layout& layout, const std::
       device.path,
       "ark-chunk",
       {"--name", name, "--device", device.path, "--threads", std::to_string(device.threads),
-       "--dir", ark_dir, "--host", Host(layout), "--listen", AnyPort(layout)}};
+       "--dir", ark_dir, "--host", HostOf(layout), "--listen", AnyPort(layout)}};
   if (device.create_bytes != 0) {
     daemon.arguments.push_back(fmt::format("--create={}", device.create_bytes));
     if (layout.prefill) daemon.arguments.emplace_back("--prefill");
@@ -95,7 +94,7 @@ Daemon Store(const std::string& ark_dir, const Layout& layout, std::size_t index
                 path,
                 "ark-store",
                 {"--name", name, "--data", path, "--dir", ark_dir, "--listen", AnyPort(layout),
-                 "--host", Host(layout), "--data-listen", AnyPort(layout)}};
+                 "--host", HostOf(layout), "--data-listen", AnyPort(layout)}};
   if (layout.store_bytes != 0) {
     daemon.arguments.push_back(fmt::format("--store-size={}", layout.store_bytes));
   }
@@ -187,6 +186,8 @@ Result<Layout> DecodeLayout(std::string_view text) {
   DecodeAdditions(json, layout);
   return layout;
 }
+
+std::string HostOf(const Layout& layout) { return layout.node ? layout.node->host : "localhost"; }
 
 std::string LayoutPath(const std::string& ark_dir) { return ark_dir + "/local.json"; }
 

@@ -57,6 +57,8 @@ Result<Layout> DecodeLayout(std::string_view text);
 // Nothing if `ark up` has not made a cluster there.
 Result<std::optional<Layout>> LoadLayout(const std::string& ark_dir);
 Status SaveLayout(const std::string& ark_dir, const Layout& layout);
+// The name that the cluster knows this host by.
+std::string HostOf(const Layout& layout);
 std::string LayoutPath(const std::string& ark_dir);
 // Of cluster.json, which the manager of a one-machine cluster writes when it starts.
 std::string ConfigPath(const std::string& ark_dir);

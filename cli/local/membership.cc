@@ -116,6 +116,14 @@ Result<std::string> AddDaemon(const std::string& ark_dir, const std::function<vo
   return started.error();
 }
 
+Status RestartDaemon(const std::string& ark_dir, const Daemon& daemon) {
+  ARK_ASSIGN(const Fd lock, LockFolder(ark_dir));
+  ARK_TRY(StopDaemons({daemon}));
+  CatchInterrupts();
+  ARK_TRY(BringUp(ark_dir, {daemon}, /*whole_cluster=*/false));
+  return {};
+}
+
 Status RetireDaemon(const std::string& ark_dir, const std::string& name, const std::string& path) {
   ARK_ASSIGN(const Fd lock, LockFolder(ark_dir));
   ARK_ASSIGN(std::optional<Layout> layout, LoadLayout(ark_dir));

@@ -28,6 +28,7 @@ Status CreateNode(const std::string& ark_dir, const NodeSettings& node,
                   const std::vector<std::string>& managers);
 // `add` gives the layout one more daemon, which is kept only if it starts. Returns its name.
 Result<std::string> AddDaemon(const std::string& ark_dir, const std::function<void(Layout&)>& add);
+Status RestartDaemon(const std::string& ark_dir, const Daemon& daemon);
 // Stops the daemon for good, if it is one of this folder's.
 Status RetireDaemon(const std::string& ark_dir, const std::string& name, const std::string& path);
 

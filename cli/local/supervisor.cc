@@ -31,10 +31,13 @@ void ForgetAddress(const Daemon& daemon) {
   if (daemon.HasArgument("--write-config")) unlink(ConfigPath(daemon.ark_dir).c_str());
 }
 
-bool HasJoined(const Daemon& daemon, const v1::ClusterStatus& status) {
+bool HasJoined(const Daemon& daemon, bool launched, const v1::ClusterStatus& status) {
   if (daemon.role == "etcd" || daemon.role == "manager") return true;
   return std::ranges::any_of(status.members(), [&](const v1::MemberStatus& member) {
-    return member.role() == daemon.role && member.name() == daemon.name && member.state() != "down";
+    // "failed" and "out" may be what the manager remembers of an earlier run.
+    const std::string& state = member.state();
+    return member.role() == daemon.role && member.name() == daemon.name && state != "down" &&
+           !(launched && (state == "failed" || state == "out"));
   });
 }
 
@@ -106,7 +109,8 @@ class Starter {
     for (const Daemon& daemon : daemons_) {
       const DaemonState state = daemon.Look().state;
       if (state == DaemonState::kFrozen) continue;
-      if (state != DaemonState::kRunning || !HasJoined(daemon, *status)) {
+      if (state != DaemonState::kRunning ||
+          !HasJoined(daemon, launches_.contains(daemon.name), *status)) {
         return waiting(daemon.name + " has not joined");
       }
     }

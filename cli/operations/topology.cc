@@ -208,13 +208,64 @@ Status UndrainDevice(Invocation& call) {
   return {};
 }
 
+// The device's chunk server, if it is one of this folder's.
+Result<std::optional<Daemon>> LocalServer(const Invocation& call, const std::string& name) {
+  ARK_ASSIGN(const std::optional<Layout> layout, LoadLayout(call.ark_dir()));
+  if (!layout) return std::optional<Daemon>();
+  for (const Daemon& daemon : DaemonsOf(call.ark_dir(), *layout)) {
+    if (daemon.role == "chunk" && daemon.name == name) return std::optional(daemon);
+  }
+  return std::optional<Daemon>();
+}
+
+Result<std::string> StateOf(const Invocation& call, const v1::DeviceRecord& device) {
+  ARK_ASSIGN(const v1::Topology topology, GetTopology(call));
+  const auto found =
+      std::ranges::find(topology.devices(), device.id(),
+                        [](const v1::DeviceInfo& info) { return info.record().id(); });
+  return found == topology.devices().end() ? "out" : found->state();
+}
+
+// A new disk in the old one's slot has the old one's path, and takes over its daemon.
+Status SwapInPlace(const Invocation& call, const v1::DeviceRecord& old, const Daemon& daemon) {
+  const auto still_there = [&] {
+    return Error(ErrorCode::kBusy, fmt::format("{} still holds device {}, which works; give "
+                                               "another path, or drain it and swap the disk first",
+                                               daemon.path, old.id()));
+  };
+  const auto works = [](const std::string& state) { return state == "up" || state == "draining"; };
+  ARK_ASSIGN(const std::string before, StateOf(call, old));
+  if (works(before) && daemon.Look().state == DaemonState::kRunning) return still_there();
+  ARK_TRY(RestartDaemon(call.ark_dir(), daemon));
+  ARK_ASSIGN(const std::string after, StateOf(call, old));
+  if (after != "out") return still_there();
+  call.Report(Json::Object({{"name", daemon.name}, {"path", daemon.path}}),
+              fmt::format("{} serves the new disk. 'ark rebalance status' shows the data moving.",
+                          daemon.name));
+  return {};
+}
+
+Status StartSuccessor(const Invocation& call, const v1::DeviceRecord& old,
+                      const AddedDevice& successor) {
+  ARK_ASSIGN(const std::optional<Layout> layout, LoadLayout(call.ark_dir()));
+  if (layout && HostOf(*layout) != old.host()) {
+    return Error(ErrorCode::kInvalid,
+                 fmt::format("device {0} is on node {1}; run this there, or use 'ark device add' "
+                             "here and 'ark device drain {0}'",
+                             old.id(), Quote(old.host())));
+  }
+  ARK_ASSIGN(const std::optional<Daemon> daemon, LocalServer(call, old.name()));
+  if (daemon && daemon->path == successor.path) return SwapInPlace(call, old, *daemon);
+  ARK_TRY(StartDevice(call, successor));
+  Note(fmt::format("After 'ark wait', run 'ark device rm {}'.", old.id()));
+  return {};
+}
+
 Status ReplaceDevice(Invocation& call) {
   ARK_ASSIGN(const AddedDevice successor, GivenDevice(call));
   ARK_ASSIGN(const v1::DeviceRecord old, ChangeDevice(call, Action::REPLACE));
-  Status started = StartDevice(call, successor);
-  if (started) {
-    Note(fmt::format("After 'ark wait', run 'ark device rm {}'.", old.id()));
-  } else if (!old.draining() && !ChangeDevice(call, Action::UNDRAIN)) {
+  Status started = StartSuccessor(call, old, successor);
+  if (!started && !old.draining() && !ChangeDevice(call, Action::UNDRAIN)) {
     Note(fmt::format("The old device still awaits a successor; 'ark device undrain {}' ends that.",
                      old.id()));
   }
@@ -222,13 +273,29 @@ Status ReplaceDevice(Invocation& call) {
 }
 
 Status RemoveDevice(Invocation& call) {
-  ARK_TRY(call.Confirm(
-      fmt::format("device {} can never rejoin once it is removed", Quote(call.Text("DEVICE")))));
-  ARK_ASSIGN(const v1::DeviceRecord device, ChangeDevice(call, Action::REMOVE));
+  const std::string given = call.Text("DEVICE");
+  ARK_TRY(call.Confirm(fmt::format("device {} can never rejoin once it is removed", Quote(given))));
+  const Result<v1::DeviceRecord> device = ChangeDevice(call, Action::REMOVE);
+  ARK_ASSIGN(const std::optional<Daemon> daemon,
+             LocalServer(call, device ? device->name() : given));
+  // It was removed from another host, which could not strike it off this one's list.
+  if (device.Is(ErrorCode::kNotFound) && daemon) {
+    ARK_TRY(RetireDaemon(call.ark_dir(), daemon->name, daemon->path));
+    call.Report(Json::Object({{"name", daemon->name}, {"path", daemon->path}}),
+                fmt::format("This host no longer starts {}.", daemon->name));
+    return {};
+  }
+  ARK_TRY(device);
   // If it was overwritten, the daemon of that name serves its successor.
-  if (!device.overwritten()) ARK_TRY(RetireDaemon(call.ark_dir(), device.name(), device.path()));
-  call.Report(Describe(device),
-              fmt::format("Removed {}. Its contents were not erased.", device.path()));
+  if (daemon && !device->overwritten()) {
+    ARK_TRY(RetireDaemon(call.ark_dir(), device->name(), device->path()));
+  }
+  call.Report(Describe(*device),
+              fmt::format("Removed {}. Its contents were not erased.", device->path()));
+  if (!daemon && !device->overwritten() && !device->name().empty()) {
+    Note(fmt::format("If node {} is still in use, run 'ark device rm {}' there too.",
+                     device->host(), device->name()));
+  }
   return {};
 }
 

@@ -1,0 +1,11 @@
+shared_module(
+  'ark-nbdkit',
+  'disk.cc',
+  'plugin.cc',
+  'writers.cc',
+  name_prefix: '',
+  dependencies: [libark_dep, text_dep, dependency('nbdkit')],
+  install: true,
+  install_dir: get_option('libdir') / 'ark',
+  install_rpath: '$ORIGIN/..',
+)

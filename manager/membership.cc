@@ -32,7 +32,7 @@ class GroupStep {
     ChoosePrimary(primary);
     // Even members that seem down may be serving, and would leave the standby behind.
     if (group_.in_sync.size() >= pool_.write_quorum()) group_.standby.clear();
-    std::erase_if(group_.standby, [&](ServerId server) { return View(server).lost; });
+    std::erase_if(group_.standby, [&](ServerId server) { return View(server).gone; });
   }
 
  private:

@@ -17,9 +17,11 @@ struct ServerView {
   bool up = false;
   bool settled = false;  // By the last report of its current incarnation.
   bool out = false;      // Nobody waits for it: down for long, or removed.
-  bool lost = false;     // Its contents do not count: failed, overwritten or removed.
+  bool lost = false;     // Not expected back: failed, overwritten or removed.
   BootTime heard{};      // When that report came.
   BootTime down_since{};
+  bool gone =
+      false;  // Overwritten or removed. A device that merely failed may yet come back whole.
 };
 
 struct Evidence {

@@ -67,6 +67,7 @@ Evidence Gather(const ServerHealth& health,
           .lost = lost,
           .heard = entry.heard,
           .down_since = entry.down_since,
+          .gone = gone,
       };
     }
   }

@@ -40,6 +40,7 @@ struct Rule {
   const char* lost = "";
   const char* unheard = "";  // Since the others fell.
   std::uint8_t replicas = 3;
+  const char* gone = "";
 };
 
 Evidence EvidenceFor(const Rule& rule) {
@@ -51,7 +52,8 @@ Evidence EvidenceFor(const Rule& rule) {
                             .out = in(rule.out),
                             .lost = in(rule.lost),
                             .heard = BootTime(in(rule.unheard) ? 1s : 3s),
-                            .down_since = BootTime(2s)};
+                            .down_since = BootTime(2s),
+                            .gone = in(rule.gone)};
   }
   evidence.caught_up[{PoolId(1), 0}] = Ids(rule.caught_up);
   return evidence;
@@ -77,11 +79,12 @@ constexpr Rule kRules[] = {
     {"unless the others are out", "123//", "1//23", "123", "23", "", "1", "23"},
     {"all of them", "123//", "123//", "123", "23", "", "1", "2"},
     {"nor one that may have died with them", "123//", "123//", "123", "23", "", "", "", "", "1"},
-    {"a failed device is no standby", "123//", "1//3", "123", "23", "", "", "", "2"},
+    {"a failed device stays a standby", "123//", "1//23", "123", "23", "", "", "", "2"},
+    {"a removed one does not", "123//", "1//3", "123", "23", "", "", "2", "2", "", 3, "2"},
     {"a standby returns without joining", "1//23", "12//", "123", "3"},
     {"a standby does not return alone", "1//23", "1//23", "123", "13"},
     {"two standbys replace a dead member", "1//23", "23//", "123", "1"},
-    {"a standby replaces a failed member", "1//23", "2//3", "123", "13", "", "", "", "1"},
+    {"a standby replaces a failed member", "1//23", "2//31", "123", "13", "", "", "", "1"},
     {"a quorum leaves the standby behind", "1/4/23", "14//", "14", "23", "4"},
     {"a member stays until its successor is in", "123//", "123/4/", "124"},
     {"and then leaves", "123/4/", "124//", "124", "", "4"},

@@ -46,7 +46,9 @@ Error DamagedOnTheWay() { return {ErrorCode::kCorrupt, "the data was damaged on 
 
 Task<Result<Frame>> ClientService::Serve(Frame frame, std::uint64_t session) {
   const Op op = frame.header.op;
-  if (frame.header.latency_us != 0) context_.guard.Record(frame.header.latency_us * 1us);
+  if (frame.header.latency_us != 0) {
+    context_.guard.Record(op == Op::kRead, frame.header.latency_us * 1us);
+  }
   if (op == Op::kFence || op == Op::kListShards) co_return co_await Survey(frame);
 
   Request request{std::move(frame), session};
@@ -148,6 +150,11 @@ Task<Status> ClientService::Change(Request& request) {
       !std::ranges::equal(ChecksumPieces(frame.header.offset, frame.data.bytes()).As<BlockInfo>(),
                           frame.meta.As<BlockInfo>())) {
     co_return DamagedOnTheWay();
+  }
+  // A restore's fill yields to guests. The writer's own copying has a guest waiting for it.
+  std::optional<LatencyGuard::Job> fill;
+  if (op == Op::kWriteIfAbsent && frame.header.writer_epoch == WriterEpoch()) {
+    co_await fill.emplace(context_.guard, LatencyGuard::Urgency::kFill).NextStep();
   }
   auto hold = term.Lock(request.key, request.blocks, RangeLock::Mode::kExclusive);
   co_await hold.Acquire();

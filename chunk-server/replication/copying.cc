@@ -88,28 +88,36 @@ Task<Status> Overwrite(Term& term, Term::Member* target, Mutation mutation) {
   co_return co_await term.context.local.Apply(std::move(mutation));
 }
 
-Task<Result<std::uint64_t>> CopyShard(Term& term, Term::Member* source, Term::Member* target,
-                                      ShardInfo shard) {
-  if (shard.version == Version()) {
-    ARK_CO_TRY(co_await term.Ask(*target, Lane::kRepair, Op::kRemove, shard.key));
-    co_return 0;
-  }
+Task<Result<std::uint64_t>> CopyPiece(Term& term, Term::Member* source, Term::Member* target,
+                                      ShardInfo shard, BlockRange range, bool last) {
   // A copy that is cut short leaves a mix of two contents. Its version must then lose to every real
   // one, and equal none: epoch zero, and a counter that no other copy uses.
   constexpr unsigned kAttemptBits = 32;
   const Version unfinished{
       GroupEpoch(),
       term.epoch.value << kAttemptBits | static_cast<std::uint32_t>(++term.context.last_attempt)};
+  ARK_CO_ASSIGN(CheckedBlocks read, co_await ReadChecked(term, source, shard.key, range));
+  const std::uint64_t copied = read.blocks.data.size();
+  Mutation piece{shard.key,   last ? shard.version : unfinished,
+                 shard.stamp, range.first,
+                 range.count, std::move(read.blocks)};
+  ARK_CO_TRY(co_await Overwrite(term, target, std::move(piece)));
+  co_return copied;
+}
+
+Task<Result<std::uint64_t>> CopyShard(Term& term, Term::Member* source, Term::Member* target,
+                                      ShardInfo shard) {
+  if (shard.version == Version()) {
+    ARK_CO_TRY(co_await term.Ask(*target, Lane::kRepair, Op::kRemove, shard.key));
+    co_return 0;
+  }
   std::uint64_t copied = 0;
   for (std::uint32_t first = 0; first < term.shard_blocks(); first += kWindowBlocks) {
     const BlockRange range{first, std::min(kWindowBlocks, term.shard_blocks() - first)};
-    ARK_CO_ASSIGN(CheckedBlocks read, co_await ReadChecked(term, source, shard.key, range));
-    copied += read.blocks.data.size();
     const bool last = first + range.count == term.shard_blocks();
-    Mutation piece{shard.key,   last ? shard.version : unfinished,
-                   shard.stamp, range.first,
-                   range.count, std::move(read.blocks)};
-    ARK_CO_TRY(co_await Overwrite(term, target, std::move(piece)));
+    ARK_CO_ASSIGN(const std::uint64_t bytes,
+                  co_await CopyPiece(term, source, target, shard, range, last));
+    copied += bytes;
   }
   co_return copied;
 }

@@ -21,6 +21,11 @@ Task<Result<CheckedBlocks>> ReadChecked(Term& term, Term::Member* source, ShardK
 // Applies a change that is outside the shard's line of versions.
 Task<Status> Overwrite(Term& term, Term::Member* target, Mutation mutation);
 
+// Copies one range of `shard`, which is the source's. The target takes the shard's version only
+// with the `last` piece. Returns the bytes copied.
+Task<Result<std::uint64_t>> CopyPiece(Term& term, Term::Member* source, Term::Member* target,
+                                      ShardInfo shard, BlockRange range, bool last);
+
 // Makes the target's shard equal to the source's, which is `shard`. Returns the bytes copied.
 Task<Result<std::uint64_t>> CopyShard(Term& term, Term::Member* source, Term::Member* target,
                                       ShardInfo shard);

@@ -3,26 +3,34 @@
 #include <algorithm>
 #include <cmath>
 
+#include "chunk-server/replication/messages.h"
+
 namespace ark {
 namespace {
 
 constexpr int kStepsMax = 4;
+// A request that meets a step waits for about as long as the step takes, so among guests steps are
+// small: a whole shard would put every such request over the limit.
+constexpr std::uint32_t kGentleStepBlocks = 32;
+
 // The share of requests that may be over the limit: a little under the 1% that is promised.
 constexpr double kCreditPerFastRequest = 0.0085;
-// Small, so that a quiet hour cannot be spent in one bad second.
-constexpr double kCreditMax = 2;
-// Bounds how long a stall that was not repair's doing holds repair back.
-constexpr double kDebtMax = 64;
-// However unhappy guests are, repair rests only this many times as long as its last step took.
-constexpr int kRestRoutine = 100;
-constexpr int kRestLastCopy = 3;
-constexpr Duration kRestMax = 2s;
+// The duty is the mean number of steps under way. These credits span duties of 1/128 to kStepsMax.
+constexpr double kDutyAtNoCredit = 0.125;
+constexpr double kCreditPerDoubling = 3;
+constexpr double kCreditMin = -4 * kCreditPerDoubling;
+constexpr double kCreditMax = 5 * kCreditPerDoubling;
+constexpr double kLastCopyDutyMin = 0.25;
+constexpr Duration kRestMax = 1s;
+constexpr Duration kRecheckPeriod = 20ms;
 
 constexpr std::uint32_t kQuietSamplesMin = 256;
 constexpr std::uint32_t kQuietSamplesMax = 16384;
 // Reports arrive with the client's next request, so a little late.
 constexpr Duration kQuietAfter = 100ms;
 constexpr double kBucketsPerOctave = 8;
+constexpr Duration kListenPeriod = 1s;
+constexpr Duration kListenTime = 500ms;
 
 constexpr double kIdleRequestsPerSecond = 20;
 constexpr double kIdleWaitShare = 0.05;
@@ -31,39 +39,86 @@ double Seconds(Duration duration) { return std::chrono::duration<double>(duratio
 
 }  // namespace
 
-LatencyGuard::Step::~Step() {
-  if (queued_) --guard_.urgent_waiting_;
+LatencyGuard::Job::Job(LatencyGuard& guard, Urgency urgency)
+    : guard_(guard),
+      urgency_(urgency),
+      rank_(std::min(urgency, Urgency::kRoutine), ++guard.jobs_),
+      turn_(guard.loop_) {}
+
+LatencyGuard::Job::~Job() {
+  guard_.waiting_.erase(rank_);
+  EndStep();
+  guard_.WakeFirst();
+}
+
+void LatencyGuard::Job::EndStep() {
   if (!started_) return;
   --guard_.running_;
   guard_.last_work_ = guard_.last_step_ended_ = guard_.loop_.Now();
   guard_.last_step_took_ = guard_.last_step_ended_ - *started_;
-  guard_.changed_.WakeAll();
+  started_.reset();
 }
 
-Task<> LatencyGuard::Step::Start() {
-  queued_ = urgency_ != Urgency::kRoutine;
-  if (queued_) ++guard_.urgent_waiting_;
-  while (!guard_.MayStart(urgency_)) {
-    const bool paused = guard_.paused_ && urgency_ == Urgency::kRoutine;
-    co_await guard_.changed_.WaitFor(paused ? 10s : 20ms);
+Task<std::uint32_t> LatencyGuard::Job::NextStep() {
+  EndStep();
+  guard_.waiting_[rank_] = this;
+  guard_.WakeFirst();
+  for (;;) {
+    if (guard_.First() != this) {
+      co_await turn_.Wait();
+      continue;
+    }
+    const Duration delay = guard_.Delay(rank_.first);
+    if (delay == Duration::zero()) break;
+    co_await turn_.WaitFor(delay);
   }
-  if (std::exchange(queued_, false)) --guard_.urgent_waiting_;
+  guard_.waiting_.erase(rank_);
+  guard_.WakeFirst();
   ++guard_.running_;
   started_ = guard_.loop_.Now();
+  const bool flat_out = rank_.first == Urgency::kBlocksGuests || guard_.GuestsAreIdle();
+  co_return flat_out ? kWindowBlocks : kGentleStepBlocks;
+}
+
+LatencyGuard::Job* LatencyGuard::First() const {
+  for (const auto& [rank, job] : waiting_) {
+    if (!paused_ || job->urgency_ != Urgency::kRoutine) return job;
+  }
+  return nullptr;
+}
+
+void LatencyGuard::WakeFirst() {
+  if (Job* first = First()) first->turn_.WakeAll();
 }
 
 void LatencyGuard::Configure(Duration limit, bool paused) {
   fixed_limit_ = limit;
-  if (std::exchange(paused_, paused) != paused) changed_.WakeAll();
+  paused_ = paused;
+  WakeFirst();
 }
 
-bool LatencyGuard::MayStart(Urgency urgency) {
-  if (running_ >= kStepsMax) return false;
-  if (urgency == Urgency::kRoutine && (paused_ || urgent_waiting_ > 0)) return false;
-  if (urgency == Urgency::kBlocksGuests || GuestsAreIdle() || credit_ > 0) return true;
-  const int rest = urgency == Urgency::kRoutine ? kRestRoutine : kRestLastCopy;
-  return running_ == 0 &&
-         loop_.Now() - last_step_ended_ >= std::min(last_step_took_ * rest, kRestMax);
+Duration LatencyGuard::Delay(Urgency urgency) {
+  // The end of a step wakes the first job.
+  if (running_ >= kStepsMax) return 10s;
+  if (urgency == Urgency::kBlocksGuests || GuestsAreIdle()) return {};
+  if (urgency == Urgency::kRoutine && IsListening()) return kRecheckPeriod;
+
+  double duty = kDutyAtNoCredit * std::exp2(credit_ / kCreditPerDoubling);
+  if (urgency == Urgency::kLastCopy) duty = std::max(duty, kLastCopyDutyMin);
+  if (running_ + 1 <= duty) return {};
+  if (running_ > 0) return kRecheckPeriod;
+  const auto rest = std::chrono::duration_cast<Duration>(last_step_took_ * (1 / duty - 1));
+  return std::clamp<Duration>(last_step_ended_ + std::min(rest, kRestMax) - loop_.Now(), {},
+                              kRecheckPeriod);
+}
+
+// Guests that began after the work did have no quiet p99, and those that have changed their ways
+// have a wrong one. Work then stops for part of each second, to measure it. Going by the wall clock
+// makes all servers stop together.
+bool LatencyGuard::IsListening() const {
+  const bool doubtful = credit_ < kCreditMin + 1 || loop_.Now() - last_judged_ > kListenPeriod;
+  return fixed_limit_ == Duration::zero() && doubtful &&
+         loop_.clock().WallNow().time_since_epoch() % kListenPeriod < kListenTime;
 }
 
 bool LatencyGuard::GuestsAreIdle() {
@@ -75,34 +130,41 @@ bool LatencyGuard::GuestsAreIdle() {
   return 2 * recent_requests_ < kIdleRequestsPerSecond && 2 * recent_wait_seconds_ < kIdleWaitShare;
 }
 
-void LatencyGuard::Record(Duration latency) {
+void LatencyGuard::Record(bool read, Duration latency) {
   const BootTime now = loop_.Now();
   if (now - faded_ > 50ms) GuestsAreIdle();
   recent_requests_ += 1;
   recent_wait_seconds_ += Seconds(std::min<Duration>(latency, 100ms));
-  if (running_ == 0 && now - latency - last_work_ > kQuietAfter) RecordQuiet(latency);
-  if (limit() == Duration::zero()) return;
+  QuietLatency& quiet = read ? quiet_reads_ : quiet_writes_;
+  if (running_ == 0 && now - latency - last_work_ > kQuietAfter) quiet.Add(latency);
 
-  const bool had_credit = credit_ > 0;
+  const Duration limit = fixed_limit_ != Duration::zero() ? fixed_limit_ : quiet.p99() * 3 / 2;
+  if (limit == Duration::zero()) return;
+  last_judged_ = now;
+  // New work starts afresh: a quiet hour cannot be spent in one bad second, and a stall that was
+  // not repair's doing does not hold it back.
+  if (running_ == 0 && now - last_step_ended_ > 2 * kRestMax) {
+    credit_ = 0;
+    return;
+  }
   credit_ =
-      std::clamp(credit_ + (latency > limit() ? -1 : kCreditPerFastRequest), -kDebtMax, kCreditMax);
-  if (!had_credit && credit_ > 0) changed_.WakeAll();
+      std::clamp(credit_ + (latency > limit ? -1 : kCreditPerFastRequest), kCreditMin, kCreditMax);
 }
 
-void LatencyGuard::RecordQuiet(Duration latency) {
+void LatencyGuard::QuietLatency::Add(Duration latency) {
   const double octaves = std::log2(std::max(1.0, Seconds(latency) * 1e6));
-  ++quiet_[std::min(static_cast<std::size_t>(octaves * kBucketsPerOctave), kBuckets - 1)];
-  if (++quiet_count_ % kQuietSamplesMin != 0) return;
+  ++buckets_[std::min(static_cast<std::size_t>(octaves * kBucketsPerOctave), buckets_.size() - 1)];
+  if (++count_ % kQuietSamplesMin != 0) return;
 
   std::uint32_t total = 0;
-  for (const std::uint32_t count : quiet_) total += count;
-  std::size_t bucket = kBuckets - 1;
-  for (std::uint32_t above = quiet_[bucket]; above <= total / 100;) above += quiet_[--bucket];
+  for (const std::uint32_t count : buckets_) total += count;
+  std::size_t bucket = buckets_.size() - 1;
+  for (std::uint32_t above = buckets_[bucket]; above <= total / 100;) above += buckets_[--bucket];
   // The bucket's lower edge, which errs on the guests' side.
   const double p99_us = std::exp2(static_cast<double>(bucket) / kBucketsPerOctave);
-  quiet_limit_ = Duration(static_cast<std::int64_t>(1.5 * p99_us * 1e3));
+  p99_ = Duration(static_cast<std::int64_t>(p99_us * 1e3));
   if (total >= kQuietSamplesMax) {
-    for (std::uint32_t& count : quiet_) count /= 2;
+    for (std::uint32_t& count : buckets_) count /= 2;
   }
 }
 

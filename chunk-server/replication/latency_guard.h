@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <map>
 
 #include "base/loop.h"
 
@@ -10,71 +11,93 @@ namespace ark {
 // Paces one server's background work by the latency that guests report.
 //
 // "p99 under the limit" means that at most one request in a hundred is over it. So each request
-// under the limit earns a little credit, each one over it costs about a hundred times that, and
-// background steps start only while there is credit. The limit is the operator's, or else 1.5 times
-// the p99 of requests that overlapped no background work here.
+// under the limit earns a little credit, each one over it costs about a hundred times that, and the
+// share of time given to background work follows the credit. The limit is the operator's, or else
+// 1.5 times the p99 of requests that overlapped no background work here. Reads and writes are
+// judged apart, or slow writes would hide whatever happens to reads.
 class LatencyGuard {
  public:
+  // The most urgent first.
   enum class Urgency : std::uint8_t {
-    kRoutine,
-    kLastCopy,      // Goes before routine work, and has a larger guaranteed share.
     kBlocksGuests,  // Guests wait for it, so it is not paced.
+    kLastCopy,      // Has a larger guaranteed share.
+    kRoutine,
+    kFill,  // Routine, but with a pause of its own.
   };
 
-  // One piece of background work, from Start() until destruction.
-  class Step {
+  // Background work that goes step by step. Among equally urgent jobs the oldest goes first, so few
+  // are half done at any time.
+  class Job {
    public:
-    Step(LatencyGuard& guard, Urgency urgency) : guard_(guard), urgency_(urgency) {}
-    Step(const Step&) = delete;
-    Step& operator=(const Step&) = delete;
-    ~Step();
-    Task<> Start();
+    Job(LatencyGuard& guard, Urgency urgency);
+    Job(const Job&) = delete;
+    Job& operator=(const Job&) = delete;
+    ~Job();
+
+    // Ends the step before, and waits for the next one's turn. Returns how many blocks of data that
+    // step may move.
+    Task<std::uint32_t> NextStep();
 
    private:
+    friend class LatencyGuard;
+    void EndStep();
+
     LatencyGuard& guard_;
-    Urgency urgency_;
-    bool queued_ = false;
+    const Urgency urgency_;
+    const std::pair<Urgency, std::uint64_t> rank_;
     std::optional<BootTime> started_;
+    WaitQueue turn_;
   };
 
-  explicit LatencyGuard(Loop& loop) : loop_(loop), changed_(loop) {}
+  explicit LatencyGuard(Loop& loop) : loop_(loop) {}
 
   // A `limit` of zero is automatic. A pause holds back routine work only.
   void Configure(Duration limit, bool paused);
-  void Record(Duration latency);
+  void Record(bool read, Duration latency);
   // Another server's background work is using this one.
   void NoteForeignWork() { last_work_ = loop_.Now(); }
-  // Zero until enough quiet requests have been seen.
-  Duration limit() const { return fixed_limit_ != Duration::zero() ? fixed_limit_ : quiet_limit_; }
 
  private:
-  // Buckets are an eighth of an octave of microseconds wide.
-  static constexpr std::size_t kBuckets = 256;
+  class QuietLatency {
+   public:
+    void Add(Duration latency);
+    // Zero until enough requests have been seen.
+    Duration p99() const { return p99_; }
 
-  bool MayStart(Urgency urgency);
+   private:
+    // Buckets are an eighth of an octave of microseconds wide.
+    std::array<std::uint32_t, 256> buckets_{};
+    std::uint32_t count_ = 0;
+    Duration p99_{};
+  };
+
+  // Zero if a step may start now, and otherwise when to ask again.
+  Duration Delay(Urgency urgency);
+  bool IsListening() const;
   bool GuestsAreIdle();
-  void RecordQuiet(Duration latency);
+  // Of the waiting jobs that are not paused.
+  Job* First() const;
+  void WakeFirst();
 
   Loop& loop_;
   Duration fixed_limit_{};
-  Duration quiet_limit_{};
   bool paused_ = false;
   double credit_ = 0;
-
-  std::array<std::uint32_t, kBuckets> quiet_{};
-  std::uint32_t quiet_count_ = 0;
+  QuietLatency quiet_reads_;
+  QuietLatency quiet_writes_;
+  BootTime last_judged_;
 
   // Guests' requests, and the time that they waited, fading over about a second.
   double recent_requests_ = 0;
   double recent_wait_seconds_ = 0;
   BootTime faded_;
 
+  std::map<std::pair<Urgency, std::uint64_t>, Job*> waiting_;
+  std::uint64_t jobs_ = 0;
   int running_ = 0;
-  int urgent_waiting_ = 0;
   BootTime last_work_;
   BootTime last_step_ended_;
   Duration last_step_took_{};
-  WaitQueue changed_;
 };
 
 }  // namespace ark

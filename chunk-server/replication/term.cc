@@ -108,6 +108,9 @@ Task<Status> Term::Commit(Mutation mutation) {
       calls.push_back(Send(member, Op::kReplicate, mutation, before.version));
     } else {
       calls.emplace_back();
+      if (const auto copy = member.copying.find(mutation.key); copy != member.copying.end()) {
+        std::fill_n(copy->second.begin() + mutation.first_block, mutation.block_count, true);
+      }
     }
   }
   Status outcome = co_await local;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <set>
 #include <vector>
 
@@ -25,6 +26,9 @@ class Term {
     // A joining member that failed, and has no further part in this term.
     bool dropped = false;
     std::set<ShardKey> missing{};
+    // For each missing shard that is being copied, the blocks that it has yet to get, or to get
+    // again because they have changed since.
+    std::map<ShardKey, std::vector<bool>> copying{};
   };
 
   // Takes the group's members from the current map. `caught_up` lists those already reported.

@@ -25,25 +25,85 @@ Urgency UrgencyOf(const Term& term) {
 // A volume that is removed meanwhile needs no more work.
 Status UnlessRemoved(Status status) { return status.Is(ErrorCode::kNotFound) ? Status() : status; }
 
-Task<Status> CopyMissing(Term& term, Term::Member& joiner, ShardKey key) {
-  LatencyGuard::Step step(term.context.guard, UrgencyOf(term));
-  co_await step.Start();
-  // Shared: guests go on reading, and their writes wait only for the copy itself.
-  auto hold = term.Lock(key, {0, term.shard_blocks()}, RangeLock::Mode::kShared);
-  co_await hold.Acquire();
+// From `first` on, as many blocks as one message can carry with at most `data_blocks` of data.
+BlockRange PieceAt(const Term& term, ShardKey key, std::uint32_t first, std::uint32_t data_blocks) {
+  const std::uint32_t most = std::min(kWindowBlocks, term.shard_blocks() - first);
+  const Buffer infos = term.context.local.index().Describe(key, first, most);
+  BlockRange piece{first, 0};
+  for (const BlockInfo& info : infos.As<BlockInfo>()) {
+    if (info.state == BlockState::kData && data_blocks-- == 0) break;
+    ++piece.count;
+  }
+  return piece;
+}
+
+// Takes the first piece off `wanted`, which has at least one block.
+BlockRange TakePiece(const Term& term, ShardKey key, std::vector<bool>& wanted,
+                     std::uint32_t data_blocks) {
+  const auto first = std::find(wanted.begin(), wanted.end(), true);
+  BlockRange piece =
+      PieceAt(term, key, static_cast<std::uint32_t>(first - wanted.begin()), data_blocks);
+  while (!first[piece.count - 1]) --piece.count;
+  std::fill_n(first, piece.count, false);
+  return piece;
+}
+
+bool Any(const std::vector<bool>& blocks) {
+  return std::find(blocks.begin(), blocks.end(), true) != blocks.end();
+}
+
+Task<Status> SendPiece(Term& term, Term::Member& joiner, ShardKey key, BlockRange piece,
+                       bool last) {
   ARK_CO_TRY(term.Check());
   if (joiner.dropped) co_return Error(ErrorCode::kUnavailable, "the joining server failed");
-  const Result<std::uint64_t> copied =
-      co_await CopyShard(term, nullptr, &joiner, term.context.local.Find(key));
-  if (!copied) ARK_CO_TRY(UnlessRemoved(copied.error()));
-  term.context.repaired_bytes += copied.value_or(0);
+  ARK_CO_ASSIGN(
+      const std::uint64_t copied,
+      co_await CopyPiece(term, nullptr, &joiner, term.context.local.Find(key), piece, last));
+  term.context.repaired_bytes += copied;
+  co_return {};
+}
+
+// Guests go on reading throughout, and writing too, except to the piece that is under way. What
+// they change is sent again. Only the last step holds the whole shard still.
+Task<Status> CopyInPieces(Term& term, Term::Member& joiner, ShardKey key,
+                          std::vector<bool>& wanted) {
+  LatencyGuard::Job job(term.context.guard, UrgencyOf(term));
+  BlockRange piece;
+  // A guest may write faster than this copies, so second helpings are bounded.
+  for (std::uint32_t budget = 2 * term.shard_blocks();;) {
+    const std::uint32_t data_blocks = co_await job.NextStep();
+    piece = TakePiece(term, key, wanted, data_blocks);
+    if (!Any(wanted) || budget == 0 || term.context.local.Find(key).version == Version()) break;
+    budget -= std::min(budget, std::max(piece.count, data_blocks));
+    auto hold = term.Lock(key, piece, RangeLock::Mode::kShared);
+    co_await hold.Acquire();
+    ARK_CO_TRY(co_await SendPiece(term, joiner, key, piece, /*last=*/false));
+  }
+
+  auto hold = term.Lock(key, {0, term.shard_blocks()}, RangeLock::Mode::kShared);
+  co_await hold.Acquire();
+  if (term.context.local.Find(key).version == Version()) {
+    ARK_CO_TRY(co_await CopyShard(term, nullptr, &joiner, {.key = key}));
+  } else {
+    for (; Any(wanted); piece = TakePiece(term, key, wanted, kWindowBlocks)) {
+      ARK_CO_TRY(co_await SendPiece(term, joiner, key, piece, /*last=*/false));
+    }
+    ARK_CO_TRY(co_await SendPiece(term, joiner, key, piece, /*last=*/true));
+  }
   joiner.missing.erase(key);
   co_return {};
 }
 
-Task<Status> ScrubWindow(Term& term, ShardKey key, BlockRange range, ScrubProgress& progress) {
-  LatencyGuard::Step step(term.context.guard, Urgency::kRoutine);
-  co_await step.Start();
+Task<Status> CopyMissing(Term& term, Term::Member& joiner, ShardKey key) {
+  std::vector<bool>& wanted = joiner.copying[key] = std::vector<bool>(term.shard_blocks(), true);
+  const Status copied = co_await CopyInPieces(term, joiner, key, wanted);
+  joiner.copying.erase(key);
+  ARK_CO_TRY(UnlessRemoved(copied));
+  joiner.missing.erase(key);
+  co_return {};
+}
+
+Task<Status> ScrubPiece(Term& term, ShardKey key, BlockRange range, ScrubProgress& progress) {
   auto hold = term.Lock(key, range, RangeLock::Mode::kShared);
   co_await hold.Acquire();
   ARK_CO_TRY(term.Check());
@@ -93,10 +153,13 @@ Task<Status> Scrub(Term& term, ScrubProgress& progress) {
   for (;;) {
     const std::vector<ShardInfo> next = term.ListLocal(progress.after, 1);
     if (next.empty()) co_return term.Check();
-    for (std::uint32_t first = 0; first < term.shard_blocks(); first += kWindowBlocks) {
-      const BlockRange range{first, std::min(kWindowBlocks, term.shard_blocks() - first)};
-      const Status checked = co_await ScrubWindow(term, next[0].key, range, progress);
+    LatencyGuard::Job job(term.context.guard, Urgency::kRoutine);
+    for (std::uint32_t first = 0; first < term.shard_blocks();) {
+      const std::uint32_t data_blocks = co_await job.NextStep();
+      const BlockRange piece = PieceAt(term, next[0].key, first, data_blocks);
+      const Status checked = co_await ScrubPiece(term, next[0].key, piece, progress);
       ARK_CO_TRY(UnlessRemoved(checked));
+      first += piece.count;
     }
     progress.after = next[0].key;
   }

@@ -185,7 +185,7 @@ class ChunkVolume final : public BlockDevice {
       Result<Frame> reply = co_await client_.Call(primary, header, meta.bytes(), data);
       const Status outcome = reply ? accept(*reply) : Status(reply.error());
       if (outcome) {
-        if (options_.guest) client_.NoteLatency(primary, retry.elapsed());
+        if (options_.guest) client_.NoteLatency(primary, header.op, retry.elapsed());
         co_return {};
       }
       ARK_CO_TRY(co_await retry.After(outcome.error()));

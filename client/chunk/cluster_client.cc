@@ -99,9 +99,9 @@ Task<Result<Frame>> ClusterClient::Call(ServerId server_id, FrameHeader header, 
   const Server* server = map_.FindServer(server_id);
   if (server == nullptr) co_return Error(ErrorCode::kUnavailable, "no server holds this shard yet");
   Link& link = LinkTo(*server);
-  if (!link.latencies_us.empty()) {
-    header.latency_us = link.latencies_us.back();
-    link.latencies_us.pop_back();
+  if (auto& latencies = link.latencies_us[header.op == Op::kRead ? 1 : 0]; !latencies.empty()) {
+    header.latency_us = latencies.back();
+    latencies.pop_back();
   }
   if (!progress_.running()) progress_.Start(kProgressPeriod);
 
@@ -127,10 +127,12 @@ Task<> ClusterClient::AwaitRetry(std::uint64_t version, int attempt) {
       std::min<Duration>(1ms * (1 << std::min(attempt, 8)), kRetryPauseMax));
 }
 
-void ClusterClient::NoteLatency(ServerId server, Duration latency) {
+void ClusterClient::NoteLatency(ServerId server, Op op, Duration latency) {
   const auto found = links_.find(server);
-  if (found == links_.end() || found->second.latencies_us.size() >= kLatenciesMax) return;
-  found->second.latencies_us.push_back(static_cast<std::uint32_t>(
+  if (found == links_.end()) return;
+  auto& latencies = found->second.latencies_us[op == Op::kRead ? 1 : 0];
+  if (latencies.size() >= kLatenciesMax) return;
+  latencies.push_back(static_cast<std::uint32_t>(
       std::clamp<std::int64_t>(latency / 1us, 1, std::numeric_limits<std::uint32_t>::max())));
 }
 

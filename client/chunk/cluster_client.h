@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <functional>
 #include <map>
 #include <memory>
@@ -34,8 +35,9 @@ class ClusterClient {
                            const Buffer& data = {});
   // Waits before attempt number `attempt + 1` of a request that was routed by map `version`.
   Task<> AwaitRetry(std::uint64_t version, int attempt);
-  // Passes a guest's wait on to the server's latency guard, with the next request.
-  void NoteLatency(ServerId server, Duration latency);
+  // Passes a guest's wait on to the server's latency guard, with the next request that is
+  // likewise a read, or likewise not.
+  void NoteLatency(ServerId server, Op op, Duration latency);
 
  private:
   struct Link {
@@ -47,7 +49,7 @@ class ClusterClient {
     bool probing = false;  // ReturnToDirect() is running.
     std::size_t calls = 0;
     bool progressed = false;
-    std::vector<std::uint32_t> latencies_us;
+    std::array<std::vector<std::uint32_t>, 2> latencies_us;  // Of other requests, and of reads.
   };
 
   Link& LinkTo(const Server& server);

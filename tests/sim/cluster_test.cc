@@ -193,6 +193,26 @@ TEST_P(Story, AReturningServerReceivesOnlyWhatChanged) {
   EXPECT_EQ(Sum(&ServerReport::repaired_bytes), cluster_.shape.shard_bytes);
 }
 
+TEST_P(Story, WritesToAShardThatIsHalfCopiedReachTheJoiningServer) {
+  Node& away = Member(1);
+  away.Kill();
+  ASSERT_OK(Do(writer_.Write({0, cluster_.shape.shard_bytes})));
+  // Only a busy guest makes the copy go in pieces.
+  for (int i = 0; i < 300; ++i) ASSERT_OK(Do(writer_.Write(kFirstBlock)));
+  away.Start();
+  // The audit compares the replicas, so the last write must be one that overtook the copy.
+  const auto half_copied = [&] {
+    const auto shard = away.server() ? away.engine()->Find({volume_.id, 0}) : std::nullopt;
+    return shard && shard->version.epoch == GroupEpoch();
+  };
+  for (int writes = 0; !half_copied(); ++writes) {
+    ASSERT_LT(writes, 10000);
+    ASSERT_OK(Do(writer_.Write(kFirstBlock)));
+  }
+  ASSERT_OK(Do(writer_.Write(kFirstBlock)));
+  Audit();
+}
+
 TEST_P(Story, TheDataOutlivesTheLastServerStanding) {
   ASSERT_OK(Do(writer_.Write(kFirstBlock)));
   const std::array members{&Member(0), &Member(1), &Member(2)};

@@ -22,13 +22,13 @@ class LatencyGuardTest : public testing::Test {
       const BootTime started = loop_.Now();
       co_await loop_.Sleep(std::max(device_free_ - started, Duration::zero()) + kRequestTime);
       latencies_.push_back(loop_.Now() - started);
-      guard_.Record(latencies_.back());
+      guard_.Record(/*read=*/true, latencies_.back());
     }
   }
   Task<> Repair(Urgency urgency, int& steps) {
     for (;; ++steps) {
-      LatencyGuard::Step step(guard_, urgency);
-      co_await step.Start();
+      LatencyGuard::Job job(guard_, urgency);
+      step_blocks_ = co_await job.NextStep();
       device_free_ = std::max(device_free_, loop_.Now()) + kStepTime;
       co_await loop_.Sleep(device_free_ - loop_.Now());
     }
@@ -45,6 +45,7 @@ class LatencyGuardTest : public testing::Test {
   BootTime device_free_;
   std::vector<Duration> latencies_;
   int steps_ = 0;
+  std::uint32_t step_blocks_ = 0;
   TaskScope tasks_;
 };
 
@@ -52,6 +53,7 @@ TEST_F(LatencyGuardTest, RepairRunsFlatOutWithoutGuests) {
   tasks_.Spawn(Repair(Urgency::kRoutine, steps_));
   RunFor(10s);
   EXPECT_GE(steps_, 999);
+  EXPECT_EQ(step_blocks_, 256U);
 }
 
 TEST_F(LatencyGuardTest, ABusyGuestKeepsItsP99AndRepairStillMoves) {
@@ -62,6 +64,35 @@ TEST_F(LatencyGuardTest, ABusyGuestKeepsItsP99AndRepairStillMoves) {
   RunFor(20s);
   EXPECT_LE(P99(), kRequestTime * 3 / 2);
   EXPECT_GE(steps_, 200);
+  EXPECT_EQ(step_blocks_, 32U);
+}
+
+TEST_F(LatencyGuardTest, AGuestThatStartsDuringRepairIsMeasuredAndThenProtected) {
+  tasks_.Spawn(Repair(Urgency::kRoutine, steps_));
+  RunFor(1s);
+  tasks_.Spawn(Guest());
+  RunFor(3s);
+  latencies_.clear();
+  RunFor(20s);
+  EXPECT_LE(P99(), kRequestTime * 3 / 2);
+}
+
+TEST_F(LatencyGuardTest, SlowWritesDoNotExcuseSlowReads) {
+  for (int i = 0; i < 16000; ++i) guard_.Record(/*read=*/false, 50ms);
+  tasks_.Spawn(Guest());
+  RunFor(2s);
+  latencies_.clear();
+  tasks_.Spawn(Repair(Urgency::kRoutine, steps_));
+  RunFor(20s);
+  EXPECT_LE(P99(), kRequestTime * 3 / 2);
+}
+
+TEST_F(LatencyGuardTest, RepairThatHarmsNobodySpeedsUp) {
+  guard_.Configure(1s, false);
+  tasks_.Spawn(Guest());
+  tasks_.Spawn(Repair(Urgency::kRoutine, steps_));
+  RunFor(20s);
+  EXPECT_GE(steps_, 1500);
 }
 
 TEST_F(LatencyGuardTest, TheLastCopyGoesFirstAndMovesUnderAnImpossibleLimit) {
@@ -79,14 +110,14 @@ TEST_F(LatencyGuardTest, TheLastCopyGoesFirstAndMovesUnderAnImpossibleLimit) {
 TEST_F(LatencyGuardTest, APauseHoldsRoutineWorkOnly) {
   guard_.Configure({}, true);
   tasks_.Spawn(Repair(Urgency::kRoutine, steps_));
-  int urgent_steps = 0;
-  {
-    const Task<> urgent = Repair(Urgency::kLastCopy, urgent_steps);
+  for (const Urgency urgency : {Urgency::kLastCopy, Urgency::kFill}) {
+    int other_steps = 0;
+    const Task<> other = Repair(urgency, other_steps);
     RunFor(1s);
+    EXPECT_GT(other_steps, 0);
   }
   RunFor(1s);
   EXPECT_EQ(steps_, 0);
-  EXPECT_GT(urgent_steps, 0);
   guard_.Configure({}, false);
   RunFor(100ms);
   EXPECT_GT(steps_, 0);

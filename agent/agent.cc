@@ -39,6 +39,7 @@ Agent::Agent(Host& host)
 }
 
 Status Agent::Listen(const std::string& address) {
+  ARK_ASSIGN(filler_, Filler::Start(host_.manager, host_.name));
   server_ = RpcServer::Create();
   server_->AddUnary<v1::agent::SyncRequest>(
       kSyncMethod, [this](const v1::agent::SyncRequest& request) -> Result<v1::agent::SyncReply> {
@@ -85,6 +86,7 @@ void Agent::OnCatalog(v1::Catalog catalog) {
   }
   const bool probed = catalog.probe() != catalog_.probe();
   catalog_ = std::move(catalog);
+  filler_->Follow(std::make_shared<const v1::Catalog>(catalog_));
   for (const v1::StoreRecord& record : catalog_.stores()) {
     const StoreId id(record.id());
     Host::Store& store = host_.stores.try_emplace(id, host_.reactor, host_.mailbox).first->second;
@@ -147,6 +149,7 @@ void Agent::SendHeartbeat() {
       heartbeat.add_work(fmt::format("the history of volume '{}' is catching up", record.name()));
     }
   }
+  filler_->Report(heartbeat);
   link_.Send(heartbeat);
 }
 

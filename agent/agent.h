@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "agent/filler.h"
 #include "agent/host.h"
 #include "agent/local_volume.h"
 #include "base/text/names.h"
@@ -51,6 +52,7 @@ class Agent {
   Timer tick_;
   Timer report_;
   TaskScope tasks_;
+  std::unique_ptr<Filler> filler_;
   std::unique_ptr<RpcServer> server_;
   AgentLink link_;
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <mutex>
+#include <set>
 #include <thread>
 
 #include "base/epoll_reactor.h"
@@ -25,14 +26,16 @@ constexpr Duration kStoreStallLimit = 3s;
 constexpr Duration kServerStallLimit = 30s;
 constexpr Duration kRetryDelay = 500ms;
 constexpr Duration kLastingRetryDelay = 10s;
+// A store needs the pin until it has heard of the new volume, to share the point with its history.
+constexpr Duration kReleaseDelay = 2s;
 // A restore pins its point first and makes its volume next, so a pin this old without one is left
 // from a command that died.
 constexpr Duration kOrphanAge = std::chrono::hours(1);
 
-HistoryClient StoresOf(const v1::Catalog& catalog) {
+std::vector<std::string> StoresOf(const v1::Catalog& catalog) {
   std::vector<std::string> addresses;
   for (const v1::StoreRecord& store : catalog.stores()) addresses.push_back(store.rpc_address());
-  return HistoryClient::Connect(addresses);
+  return addresses;
 }
 
 bool NeedsParent(const v1::VolumeRecord& volume) {
@@ -93,11 +96,13 @@ class FillerThread final : public Filler {
       cluster_.emplace(*reactor_, network_, std::move(*map), [] {});
     }
     std::map<std::uint64_t, Job> jobs;
+    std::set<std::uint64_t> paused;
     std::size_t done = 0;
     for (const v1::VolumeRecord& volume : catalog_->volumes()) {
       if (volume.has_parent() && !NeedsParent(volume)) ++done;
-      if (!NeedsParent(volume) || !volume.parent().fill() || !IsOurs(volume.id()) ||
-          jobs.size() >= kFillsMax) {
+      if (NeedsParent(volume) && volume.parent().paused()) paused.insert(volume.id());
+      if (!NeedsParent(volume) || !volume.parent().fill() || volume.parent().paused() ||
+          !IsOurs(volume.id()) || jobs.size() >= kFillsMax) {
         continue;
       }
       Job& job = jobs[volume.id()] = std::move(jobs_[volume.id()]);
@@ -107,10 +112,15 @@ class FillerThread final : public Filler {
     }
     jobs_ = std::move(jobs);
     if (std::exchange(restores_done_, done) != done || !sweep_.running()) {
-      sweep_.Start(done > 0 ? Duration() : kOrphanAge);
+      sweep_.Start(done > 0 ? kReleaseDelay : kOrphanAge);
     }
     const std::scoped_lock lock(mutex_);
-    std::erase_if(reports_, [this](const auto& entry) { return !jobs_.contains(entry.first); });
+    std::erase_if(reports_, [&](const auto& entry) {
+      return !jobs_.contains(entry.first) && !paused.contains(entry.first);
+    });
+    for (auto& [id, report] : reports_) {
+      if (paused.contains(id)) report.clear_failure();
+    }
   }
 
   template <typename Edit>
@@ -141,7 +151,7 @@ class FillerThread final : public Filler {
   }
 
   Task<Status> Attempt(const v1::VolumeRecord& volume) {
-    ARK_CO_ASSIGN(const PointDescriptor point, LocateParent(*catalog_, volume));
+    ARK_CO_ASSIGN(const PointDescriptor point, LocateParent(StoresOf(*catalog_), volume));
     const PointOptions reading{.stall_limit = kStoreStallLimit};
     ARK_CO_ASSIGN(const auto parent, co_await OpenPoint(*reactor_, network_, point, reading));
     const auto own = OpenChunkVolume(*cluster_, {.volume = VolumeId(volume.id()),
@@ -186,7 +196,7 @@ class FillerThread final : public Filler {
       needed[volume.parent().pin()] |= NeedsParent(volume);
     }
     if (catalog.stores().empty()) return {};
-    return StoresOf(catalog).ReleaseParents([&](const std::string& pin) {
+    return HistoryClient::Connect(StoresOf(catalog)).ReleaseParents([&](const std::string& pin) {
       const auto known = needed.find(pin);
       return known != needed.end() ? !known->second : now - TimeOfParentPin(pin) > kOrphanAge;
     });
@@ -211,8 +221,10 @@ class FillerThread final : public Filler {
 
 }  // namespace
 
-Result<PointDescriptor> LocateParent(const v1::Catalog& catalog, const v1::VolumeRecord& volume) {
-  return StoresOf(catalog).ResolveParent(volume.parent().name(), volume.parent().pin());
+Result<PointDescriptor> LocateParent(const std::vector<std::string>& stores,
+                                     const v1::VolumeRecord& volume) {
+  return HistoryClient::Connect(stores).ResolveParent(volume.parent().name(),
+                                                      volume.parent().pin());
 }
 
 Result<std::unique_ptr<Filler>> Filler::Start(ManagerClient& manager, std::string agent) {

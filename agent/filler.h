@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "base/result.h"
 #include "proto/history/point.h"
@@ -16,8 +17,10 @@ class VolumeRecord;
 }  // namespace v1
 class ManagerClient;
 
-// Where the stores keep the point that `volume` was restored from. Blocks.
-Result<PointDescriptor> LocateParent(const v1::Catalog& catalog, const v1::VolumeRecord& volume);
+// Where the stores, named by their gRPC addresses, keep the point that `volume` was restored from.
+// Blocks.
+Result<PointDescriptor> LocateParent(const std::vector<std::string>& stores,
+                                     const v1::VolumeRecord& volume);
 
 // Fills this agent's share of the restored volumes, on a thread of its own, and releases the points
 // that no volume needs any more. All its state is the manager's records and the blocks that are

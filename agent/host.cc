@@ -31,7 +31,7 @@ Settings SettingsOf(const v1::VolumeRecord& record) {
 VolumeInfo InfoOf(const v1::VolumeRecord& record) {
   return {.lease = {.volume = VolumeId(record.id())},
           .size = record.size(),
-          .has_parent = record.has_parent() ? 1U : 0U,
+          .parent_size = record.parent().filled() ? 0 : record.parent().size(),
           .settings = SettingsOf(record)};
 }
 

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "agent/parents.h"
 #include "base/log.h"
 #include "client/chunk/chunk_backend.h"
 #include "proto/history/cluster_history.h"
@@ -103,11 +104,12 @@ Task<Result<StreamPosition>> LocalVolume::Append(StoreId store, std::uint64_t se
 }
 
 std::unique_ptr<BlockDevice> LocalVolume::OpenDisk(std::uint64_t size) {
-  return OpenChunkVolume(*host_.cluster, {.volume = id(),
-                                          .size = size,
-                                          .has_parent = record_.has_parent(),
-                                          .guest = false,
-                                          .stall_limit = kDiskLimit});
+  auto own = OpenChunkVolume(*host_.cluster, {.volume = id(),
+                                              .size = size,
+                                              .has_parent = record_.has_parent(),
+                                              .guest = false,
+                                              .stall_limit = kDiskLimit});
+  return OverParent(std::move(own), host_, record_, kDiskLimit);
 }
 
 Task<Result<std::vector<ByteRange>>> LocalVolume::AskWriter(Stamp since) {

@@ -22,12 +22,14 @@ agent_pb = custom_target(
 ark_agent = executable(
   'ark-agent',
   'agent.cc',
+  'filler.cc',
   'host.cc',
   'local_volume.cc',
   'main.cc',
+  'parents.cc',
   'socket_server.cc',
   'writer_locks.cc',
   agent_pb,
-  dependencies: [chunk_client_dep, control_dep, daemon_dep, history_dep, protector_dep, dependency('CLI11')],
+  dependencies: [chunk_client_dep, control_dep, daemon_dep, history_dep, protector_dep, restoring_dep, dependency('CLI11')],
   install: true,
 )

@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <cerrno>
 
+#include "agent/parents.h"
+
 namespace ark {
 namespace {
 
@@ -92,6 +94,9 @@ class SocketServer::Session {
         return Activate(body);
       case AgentOp::kMap:
         return Map();
+      case AgentOp::kParent:
+      case AgentOp::kFilled:
+        return AnswerAboutParent(op, body);
       default:
         return AnswerWriter(op, body);
     }
@@ -120,6 +125,16 @@ class SocketServer::Session {
     request.set_size(wanted.head);
     ARK_CO_TRY(co_await host_.Call(manager_rpc::kCreateVolume, request));
     co_return AgentMessage();
+  }
+
+  Task<Result<AgentMessage>> AnswerAboutParent(AgentOp op, std::string_view body) {
+    ARK_CO_ASSIGN(const auto volume, DecodeBody<VolumeId>(body));
+    if (op == AgentOp::kFilled) {
+      const bool filled = co_await IsFilled(host_, volume.head);
+      co_return Message(EncodeBody(std::uint64_t{filled ? 1U : 0U}));
+    }
+    ARK_CO_ASSIGN(const PointDescriptor point, co_await FindParent(host_, volume.head));
+    co_return Message(EncodePoint(point));
   }
 
   Task<Result<AgentMessage>> Map() {

@@ -1,4 +1,4 @@
-// ark import, export, restore
+// ark import, export
 
 #include <fmt/format.h>
 
@@ -203,32 +203,6 @@ Status Export(Invocation& call) {
                     [&origin] { return origin.CheckUnchanged(); }});
 }
 
-Status Restore(Invocation& call) {
-  ARK_ASSIGN(const PointName point, call.Point("POINT"));
-  if (point.kind == PointName::Kind::kLive) {
-    return call.WrongUsage(
-        fmt::format("'{0}' is no point; say when, as in {0}@latest or {0}@14:03:07 "
-                    "('ark timeline {0}' shows what there is)",
-                    point.volume));
-  }
-  ARK_ASSIGN(const std::string name, call.Name("NEWNAME"));
-  ARK_TRY(GivenLimit(call));
-  ARK_ASSIGN(const auto session, Session::Start(call.ark_dir()));
-  ARK_ASSIGN(const std::unique_ptr<Volume> past, session->OpenForReading(point));
-  DeviceSource source(*past);
-  ARK_ASSIGN(const std::uint64_t written,
-             CopyToNewVolume(call, *session, source, name, "Restoring"));
-  const std::string resolved = Spell(point.volume, past->point_time());
-  call.Report(Json::Object({{"name", name},
-                            {"size", source.size()},
-                            {"copied", written},
-                            {"point", resolved},
-                            {"at", past->point_time()}}),
-              fmt::format("Restored {} as {}: {}, of which {} is data.", resolved, name,
-                          FormatSize(source.size()), FormatSize(written)));
-  return {};
-}
-
 Status ReportExport(const Invocation& call, bool stdout_is_taken, Json json, std::string text,
                     const std::vector<ByteRange>& lost) {
   Json ranges = Json::Array();
@@ -258,13 +232,8 @@ const CommandFamily kFamily(Section::kImages, [] {
        {Argument("FILE", "An image file or a block device"), Argument("NAME", "The new volume"),
         FormatOption("By default it is detected; give it for an image that you do not trust"),
         LimitOption(), PoolOption()}},
-      {"export", "Write a point to an image, a block device or a pipe", Export, ExportParameters()},
-      {"restore",
-       "Make a new volume from a point",
-       Restore,
-       {PointArgument(), Argument("NEWNAME", "The new volume"),
-        Flag("--wait", "Return only when all the data is copied, as it always does"), LimitOption(),
-        PoolOption()}}};
+      {"export", "Write a point to an image, a block device or a pipe", Export,
+       ExportParameters()}};
 });
 
 }  // namespace

@@ -29,6 +29,7 @@ cli_sources = files(
   'local/exec.cc',
   'local/up.cc',
   'main.cc',
+  'restore.cc',
   'session.cc',
   'status.cc',
   'timeline.cc',

@@ -1,243 +1,317 @@
 // ark restore, revert
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
-#include <thread>
+#include <algorithm>
+#include <set>
 
 #include "base/tcp.h"
 #include "base/text/quantities.h"
 #include "cli/command.h"
+#include "cli/recovery/instant.h"
+#include "cli/recovery/jobs.h"
+#include "cli/recovery/local_disk.h"
 #include "cli/session.h"
-#include "cli/terminal.h"
 #include "client/point/point_device.h"
 #include "client/restoring/parent.h"
 #include "proto/agent/history_control.h"
-#include "proto/agent/socket.h"
 #include "proto/history/cluster_history.h"
 
 namespace ark {
 namespace {
 
-constexpr Duration kResolveLimit = 15s;
 // For the stores to hold the present of a volume that is about to be reverted.
 constexpr Duration kSyncLimit = 60s;
-constexpr Duration kPollInterval = 50ms;
-// A fill that has not moved for this long goes on, but --wait does not.
-constexpr Duration kStallLimit = 120s;
 // For --dry-run's estimate: a modest disk.
 constexpr std::uint64_t kUsualBytesPerSecond = 100 * kMiB;
 
-// A point, and how it is to be restored.
+using Creations = std::vector<v1::CreateVolumeRequest>;
+
+// One instant of a volume or of a group's disks, and the volumes that are to hold it.
 class Restoration {
  public:
+  struct Disk {
+    PointDescriptor point;
+    std::string name;
+  };
+
   explicit Restoration(Invocation& call) : call_(call) {}
 
-  Status Resolve() {
-    ARK_ASSIGN(const PointName name, call_.Point("POINT"));
-    if (name.kind == PointName::Kind::kLive) {
-      return call_.WrongUsage(
-          fmt::format("'{0}' is no point; say when, as in {0}@latest or {0}@14:03:07 "
-                      "('ark timeline {0}' shows what there is)",
-                      name.volume));
-    }
+  // Without a `new_name`, each disk keeps its own.
+  Status Resolve(const PointName& wanted, const std::string& new_name) {
     if (call_.Has("--bwlimit")) {
       ARK_ASSIGN(rate_, call_.Rate("--bwlimit"));
     }
     ARK_ASSIGN(session_, Session::Start(call_.ark_dir()));
-    Reactor& reactor = session_->reactor();
-    ARK_ASSIGN(const std::string reply,
-               RunTask(reactor, AskAgent(reactor, call_.ark_dir(), AgentOp::kOpenPoint,
-                                         FormatPoint(name), kResolveLimit)));
-    ARK_ASSIGN(point_, DecodePoint(AsBytes(reply)));
+    source_ = wanted.volume;
+    name_ = new_name.empty() ? source_ : new_name;
+    ARK_ASSIGN(Instant instant, ResolveInstant(call_, *session_, wanted));
+    group_ = instant.group;
+    for (PointDescriptor& point : instant.disks) {
+      std::string name = group_ ? point.name : name_;
+      if (group_ && !new_name.empty()) name = fmt::format("{}-{}", new_name, point.name);
+      ARK_TRY(CheckName(name));
+      disks_.push_back({std::move(point), std::move(name)});
+    }
     return {};
   }
 
   ManagerClient& manager() { return session_->manager(); }
-  const std::string& volume_name() const { return point_.name; }
+  const std::vector<Disk>& disks() const { return disks_; }
+  bool group() const { return group_; }
   // Pasted into another command, it names the same point.
-  std::string spelling() const {
-    return fmt::format("{}@{}", point_.name, FormatTime(point_.time));
+  std::string spelling() const { return fmt::format("{}@{}", source_, FormatTime(time())); }
+  std::string target() const {
+    return group_ ? fmt::format("the group {} ({})", name_, fmt::join(names(), ", ")) : name_;
   }
-  Json Describe(const std::string& name) const {
-    return Json::Object(
-        {{"name", name}, {"size", point_.size}, {"point", spelling()}, {"at", point_.time}});
+  Json Describe() const {
+    return Json::Object({{"name", name_},
+                         {"size", size()},
+                         {"point", spelling()},
+                         {"at", time()},
+                         {"volumes", names()}});
   }
 
-  Status DryRun(const std::string& name) {
+  Status DryRun() {
     Reactor& reactor = session_->reactor();
     TcpNetwork network(reactor);
-    ARK_ASSIGN(const auto past, RunTask(reactor, OpenPoint(reactor, network, point_)));
-    ARK_ASSIGN(const auto spans, RunTask(reactor, FindDataIn(*past, {0, point_.size})));
     std::uint64_t bytes = 0;
-    for (const ByteRange& span : spans) bytes += span.length;
+    for (const auto& [point, name] : disks_) {
+      ARK_ASSIGN(const auto past, RunTask(reactor, OpenPoint(reactor, network, point)));
+      ARK_ASSIGN(const auto spans, RunTask(reactor, FindDataIn(*past, {0, point.size})));
+      for (const ByteRange& span : spans) bytes += span.length;
+    }
     const std::uint64_t rate = rate_ != 0 ? rate_ : kUsualBytesPerSecond;
     const double seconds = static_cast<double>(bytes) / static_cast<double>(rate);
-    Json json = Describe(name);
+    Json json = Describe();
     json.Set("needed", bytes);
     json.Set("eta_seconds", seconds);
     const auto eta = std::chrono::duration_cast<Duration>(std::min(seconds, 1e9) * 1s);
     call_.Report(json, fmt::format("Would restore {} as {}: {}, which needs up to {} on each "
                                    "replica. At {} it would fill in {}.",
-                                   spelling(), name, FormatSize(point_.size), FormatSize(bytes),
+                                   spelling(), target(), FormatSize(size()), FormatSize(bytes),
                                    FormatRate(rate), FormatRoughDuration(eta)));
     return {};
   }
 
-  // Pins the point, and passes `create` the request for a volume that reads from it.
-  Status Create(const std::string& name, bool fill,
-                const std::function<Status(v1::CreateVolumeRequest)>& create) {
+  // Pins the points, and passes `create` the requests for volumes that read from them.
+  Status Create(bool fill, const std::function<Status(Creations)>& create) {
     ARK_ASSIGN(const ClusterHistory history, LocateHistory(manager(), ""));
-    const std::string pin = NewParentPin(SystemClock().WallNow(), NewRequestId());
-    v1::CreateVolumeRequest request;
-    request.set_name(name);
-    request.set_size(point_.size);
-    v1::ParentPoint& parent = *request.mutable_parent();
-    parent.set_volume(point_.volume.value);
-    parent.set_name(point_.name);
-    parent.set_pin(pin);
-    parent.set_time_ns(point_.time.time_since_epoch().count());
-    parent.set_size(point_.size);
-    parent.set_fill(fill);
-    parent.set_fill_bytes_per_second(rate_);
-    Status made = history.client.PinParent(point_, pin);
-    if (made) made = create(std::move(request));
-    // Only if the volume certainly does not exist. An agent releases any other orphan later.
-    if (made.Is(ErrorCode::kExists) || made.Is(ErrorCode::kBusy) || made.Is(ErrorCode::kNotFound)) {
-      (void)history.client.ReleaseParents([&pin](const std::string& any) { return any == pin; });
+    Creations requests;
+    std::set<std::string> pins;
+    Status pinned;
+    for (const Disk& disk : disks_) {
+      const std::string& pin = requests.emplace_back(RequestFor(disk, fill)).parent().pin();
+      pins.insert(pin);
+      if (pinned) pinned = history.client.PinParent(disk.point, pin);
+    }
+    Status made = pinned ? create(std::move(requests)) : pinned;
+    // Only if the volumes certainly do not exist. An agent releases any other orphan later.
+    if (!pinned || made.Is(ErrorCode::kExists) || made.Is(ErrorCode::kBusy) ||
+        made.Is(ErrorCode::kNotFound)) {
+      (void)history.client.ReleaseParents(
+          [&](const std::string& pin) { return pins.contains(pin); });
     }
     return made;
   }
 
-  // Says what has become of the volume's data.
-  Result<std::string> Finish(const std::string& name) {
-    if (!call_.Has("--wait")) {
-      return fmt::format("It is ready to use, and fills in the background ('ark info {}').", name);
-    }
-    ARK_ASSIGN(const v1::VolumeAndMap found, FindVolume(manager(), name));
-    CatchInterrupts();
-    if (const Status filled = AwaitFill(found.volume().id()); !filled) {
-      return Error(filled.error().code(),
-                   fmt::format("volume '{0}' exists but is not yet filled: {1}. Its fill goes on; "
-                               "see 'ark info {0}' and 'ark status'",
-                               name, filled.error().message()));
-    }
-    return std::string("It is filled.");
+  // Says what has become of the data.
+  Result<std::string> Finish() {
+    if (!call_.Has("--wait"))
+      return "It is ready to use, and fills in the background ('ark job ls').";
+    for (const Disk& disk : disks_) ARK_TRY(AwaitFill(manager(), disk.name));
+    return "It is filled.";
   }
 
  private:
-  Status AwaitFill(std::uint64_t id) {
-    ProgressBar bar("Restoring");
-    v1::GetVolumeRequest request;
-    request.set_id(id);
-    std::uint64_t done = 0;
-    BootTime moved = SystemClock().Now();
-    // One piece of a MiB may take this long.
-    const Duration patience = kStallLimit + (rate_ == 0 ? 0s : 1s * static_cast<int>(kMiB / rate_));
-    for (std::string obstacle = "no agent is filling it"; !Interrupted();
-         std::this_thread::sleep_for(kPollInterval)) {
-      const auto found = manager().Call(manager_rpc::kGetVolume, request);
-      if (found && found->volume().parent().filled()) return {};
-      if (found.Is(ErrorCode::kNotFound)) return found.error();
-      if (!found) obstacle = found.error().message();
-      const auto status = manager().Call(manager_rpc::kGetStatus, {}).value_or(v1::ClusterStatus());
-      for (const v1::RestoreReport& report : status.restores()) {
-        if (report.volume() != id) continue;
-        if (report.lasting()) return Error(ErrorCode::kIo, report.failure());
-        if (!report.failure().empty()) obstacle = report.failure();
-        if (report.done_bytes() != done) moved = SystemClock().Now();
-        done = report.done_bytes();
-        bar.Update(done, report.total_bytes());
-      }
-      if (SystemClock().Now() - moved > patience) return Error(ErrorCode::kTimedOut, obstacle);
-    }
-    return Error(ErrorCode::kUnavailable, "interrupted");
+  v1::CreateVolumeRequest RequestFor(const Disk& disk, bool fill) const {
+    const PointDescriptor& point = disk.point;
+    v1::CreateVolumeRequest request;
+    request.set_name(disk.name);
+    request.set_size(point.size);
+    if (group_) request.set_group(name_);
+    v1::ParentPoint& parent = *request.mutable_parent();
+    parent.set_volume(point.volume.value);
+    parent.set_name(point.name);
+    parent.set_pin(NewParentPin(SystemClock().WallNow(), NewRequestId()));
+    parent.set_time_ns(point.time.time_since_epoch().count());
+    parent.set_size(point.size);
+    parent.set_fill(fill);
+    parent.set_fill_bytes_per_second(rate_);
+    // Never 1: to a store that lacks the point, that epoch would seem to follow the empty disk.
+    WriterEpoch newest(1);
+    for (const PointLane& lane : point.lanes) newest = std::max(newest, lane.stamp.epoch);
+    parent.set_first_epoch(newest.Next().value);
+    return request;
+  }
+
+  WallTime time() const { return disks_.front().point.time; }
+  std::uint64_t size() const {
+    std::uint64_t bytes = 0;
+    for (const Disk& disk : disks_) bytes += disk.point.size;
+    return bytes;
+  }
+  std::vector<std::string> names() const {
+    std::vector<std::string> names(disks_.size());
+    std::ranges::transform(disks_, names.begin(), &Disk::name);
+    return names;
   }
 
   Invocation& call_;
   std::unique_ptr<Session> session_;
-  PointDescriptor point_;
+  std::string source_;
+  std::string name_;
+  bool group_ = false;
+  std::vector<Disk> disks_;
   std::uint64_t rate_ = 0;
 };
 
+// The manager checks the volumes' names again, in the step that creates them.
+Status CheckNamesAreFree(Restoration& restoration, const std::string& name) {
+  ARK_ASSIGN(const v1::VolumeList list, restoration.manager().Call(manager_rpc::kListVolumes, {}));
+  for (const v1::VolumeRecord& volume : list.volumes()) {
+    const auto& disks = restoration.disks();
+    const bool taken = std::ranges::count(disks, volume.name(), &Restoration::Disk::name) > 0;
+    if (!taken && volume.name() != name && volume.group() != name) continue;
+    return Error(ErrorCode::kExists,
+                 fmt::format("a volume or group '{}' already exists; choose another name, or roll "
+                             "it back with 'ark revert'",
+                             taken ? volume.name() : name));
+  }
+  return {};
+}
+
 Status Restore(Invocation& call) {
+  ARK_ASSIGN(const PointName point, GivenPastPoint(call));
+  if (call.Has("--local") == call.Has("NEWNAME")) {
+    return call.WrongUsage("give either NEWNAME for a new volume, or --local FILE");
+  }
+  if (call.Has("--local")) {
+    for (const char* option : {"--no-fill", "--pool", "--dry-run"}) {
+      if (call.Has(option)) return call.WrongUsage(fmt::format("--local takes no {}", option));
+    }
+    return RestoreToLocalDisk(call, point);
+  }
   ARK_ASSIGN(const std::string name, call.Name("NEWNAME"));
   const bool fill = !call.Has("--no-fill");
   if (!fill && (call.Has("--wait") || call.Has("--bwlimit"))) {
     return call.WrongUsage("with --no-fill there is no fill to wait for or to limit");
   }
   Restoration restoration(call);
-  ARK_TRY(restoration.Resolve());
-  if (call.Has("--dry-run")) return restoration.DryRun(name);
-  ARK_TRY(restoration.Create(name, fill, [&](v1::CreateVolumeRequest request) -> Status {
-    request.set_pool(call.Text("--pool"));
-    ARK_TRY(restoration.manager().Call(manager_rpc::kCreateVolume, std::move(request)));
+  ARK_TRY(restoration.Resolve(point, name));
+  ARK_TRY(CheckNamesAreFree(restoration, name));
+  if (call.Has("--dry-run")) return restoration.DryRun();
+  ARK_TRY(restoration.Create(fill, [&](Creations requests) -> Status {
+    for (v1::CreateVolumeRequest& request : requests) request.set_pool(call.Text("--pool"));
+    v1::CreateVolumeRequest all = requests.back();
+    all.mutable_others()->Add(requests.begin(), requests.end() - 1);
+    ARK_TRY(restoration.manager().Call(manager_rpc::kCreateVolume, std::move(all)));
     return {};
   }));
-  std::string state =
-      "It is a thin clone, which reads from the stores whatever it has not written.";
+  std::string state = "It is a thin clone, which reads from the stores whatever it lacks.";
   if (fill) {
-    ARK_ASSIGN(state, restoration.Finish(name));
+    ARK_ASSIGN(state, restoration.Finish());
   }
-  call.Report(restoration.Describe(name),
-              fmt::format("Restored {} as {}. {}", restoration.spelling(), name, state));
+  call.Report(restoration.Describe(), fmt::format("Restored {} as {}. {}", restoration.spelling(),
+                                                  restoration.target(), state));
   return {};
 }
 
-// Returns the name of a snapshot of the volume as it is now.
-Result<std::string> PinPresent(Invocation& call, ManagerClient& manager, const std::string& name) {
-  ARK_ASSIGN(const WallTime synced, SyncVolume(call.ark_dir(), name, kSyncLimit));
-  const auto time = std::chrono::floor<std::chrono::microseconds>(synced);
-  const std::string snapshot = fmt::format("before-revert-{}", time.time_since_epoch() / 1ms);
-  ARK_ASSIGN(const ClusterHistory history, LocateHistory(manager, name));
-  if (!history.live) return Error(ErrorCode::kNotFound, "the volume has gone");
-  ARK_TRY(history.client.CreateSnapshot(*history.live, snapshot, time, kSyncLimit));
-  return snapshot;
-}
+// The volumes that a revert replaces, and the snapshot that keeps them as they are now.
+class Present {
+ public:
+  Present(const Invocation& call, ManagerClient& manager) : call_(call), manager_(manager) {}
+
+  Status Add(const std::string& name) {
+    ARK_ASSIGN(const v1::VolumeAndMap found, FindVolume(manager_, name));
+    volumes_.push_back(found.volume());
+    if (found.volume().protect()) return {};
+    return call_.Confirm(
+        fmt::format("volume '{}' keeps no history now, so reverting destroys its present", name));
+  }
+
+  Status Pin() {
+    for (const v1::VolumeRecord& volume : volumes_) {
+      if (volume.protect()) ARK_TRY(SyncVolume(call_.ark_dir(), volume.name(), kSyncLimit));
+    }
+    const auto time = std::chrono::floor<std::chrono::microseconds>(SystemClock().WallNow());
+    snapshot_ = fmt::format("before-revert-{}", time.time_since_epoch() / 1ms);
+    for (const v1::VolumeRecord& volume : volumes_) {
+      if (!volume.protect()) continue;
+      ARK_TRY(SyncVolume(call_.ark_dir(), volume.name(), kSyncLimit));
+      ARK_ASSIGN(const ClusterHistory history, LocateHistory(manager_, volume.name()));
+      if (!history.live) return Error(ErrorCode::kNotFound, "the volume has gone");
+      ARK_TRY(history.client.CreateSnapshot(*history.live, snapshot_, time, kSyncLimit));
+      pinned_.push_back(volume.name());
+    }
+    return {};
+  }
+
+  void Unpin() {
+    for (const std::string& name : pinned_) {
+      const auto history = LocateHistory(manager_, name);
+      if (history) (void)history->client.RemoveSnapshot(name, snapshot_);
+    }
+  }
+
+  // All or nothing. The successors are in the order of Add().
+  Status Replace(Creations successors) {
+    v1::RemoveVolumeRequest all;
+    for (std::size_t i = 0; i < volumes_.size(); ++i) {
+      v1::RemoveVolumeRequest& one = i == 0 ? all : *all.add_others();
+      one.set_id(volumes_[i].id());
+      *one.mutable_successor() = std::move(successors[i]);
+    }
+    ARK_TRY(manager_.Call(manager_rpc::kRemoveVolume, std::move(all)));
+    return {};
+  }
+
+  // The snapshot, if every disk has it.
+  std::optional<std::string> snapshot() const {
+    return pinned_.size() == volumes_.size() ? std::optional(snapshot_) : std::nullopt;
+  }
+
+ private:
+  const Invocation& call_;
+  ManagerClient& manager_;
+  std::vector<v1::VolumeRecord> volumes_;
+  std::string snapshot_;
+  std::vector<std::string> pinned_;
+};
 
 Status Revert(Invocation& call) {
+  ARK_ASSIGN(const PointName point, GivenPastPoint(call));
   Restoration restoration(call);
-  ARK_TRY(restoration.Resolve());
-  const std::string name = restoration.volume_name();
-  if (call.Has("--dry-run")) return restoration.DryRun(name);
-  ManagerClient& manager = restoration.manager();
-  ARK_ASSIGN(const v1::VolumeAndMap found, FindVolume(manager, name));
-  const std::string doing = fmt::format("cannot revert volume '{}'", name);
-
-  std::string snapshot;
-  if (!found.volume().protect()) {
-    ARK_TRY(call.Confirm(
-        fmt::format("volume '{}' keeps no history now, so reverting destroys its present", name)));
-  }
-  const Status swapped = restoration.Create(name, true, [&](auto successor) -> Status {
+  ARK_TRY(restoration.Resolve(point, ""));
+  if (call.Has("--dry-run")) return restoration.DryRun();
+  Present present(call, restoration.manager());
+  for (const auto& disk : restoration.disks()) ARK_TRY(present.Add(disk.name));
+  const Status swapped = restoration.Create(true, [&](Creations successors) {
     // After the point's own pin, so that waiting for this cannot let the point expire.
-    if (found.volume().protect()) {
-      ARK_ASSIGN(snapshot, PinPresent(call, manager, name));
-    }
-    v1::RemoveVolumeRequest request;
-    request.set_id(found.volume().id());
-    *request.mutable_successor() = std::move(successor);
-    ARK_TRY(manager.Call(manager_rpc::kRemoveVolume, std::move(request)));
-    return {};
+    const Status pinned = present.Pin();
+    Status replaced = pinned ? present.Replace(std::move(successors)) : pinned;
+    if (!pinned || replaced.Is(ErrorCode::kBusy)) present.Unpin();
+    return replaced;
   });
-  if (swapped.Is(ErrorCode::kBusy) && !snapshot.empty()) {
-    if (const auto history = LocateHistory(manager, name)) {
-      (void)history->client.RemoveSnapshot(name, snapshot);
-    }
-  }
-  if (!swapped) return swapped.error().While(doing);
+  if (!swapped) return swapped.error().While(fmt::format("cannot revert '{}'", point.volume));
 
-  ARK_ASSIGN(std::string state, restoration.Finish(name));
-  Json json = restoration.Describe(name);
-  json.Set("undo", snapshot.empty() ? Json() : Json(name + "@" + snapshot));
-  if (!snapshot.empty()) state += fmt::format("\nTo undo: ark revert {}@{}", name, snapshot);
-  call.Report(json, fmt::format("Reverted {} to {}. {}", name, restoration.spelling(), state));
+  ARK_ASSIGN(std::string state, restoration.Finish());
+  std::optional<std::string> undo = present.snapshot();
+  if (undo) {
+    undo = point.volume + "@" + *undo;
+    state += fmt::format("\nTo undo it:  ark revert {0}\nTo free it:  ark snapshot rm {0}", *undo);
+  }
+  Json json = restoration.Describe();
+  json.Set("undo", undo);
+  call.Report(json, fmt::format("Reverted {} to {}. {}", restoration.target(),
+                                restoration.spelling(), state));
   return {};
 }
 
 const CommandFamily kFamily(Section::kImages, [] {
   const Parameter point =
-      Argument("POINT", "VOLUME@WHEN, such as db@latest, db@14:03:07 or db@-5m");
-  const Parameter wait = Flag("--wait", "Return only when the volume is filled");
+      Argument("POINT", "A volume or group and a time, such as db@latest, db@14:03:07 or db@-5m");
+  const Parameter wait = Flag("--wait", "Return only when all the data is copied");
   const Parameter limit = Option("--bwlimit", "RATE", "Of the fill, such as 50M; 0 for no limit");
   const Parameter dry_run =
       Flag("--dry-run", "Show the point, the space and the time it would take");
@@ -245,11 +319,13 @@ const CommandFamily kFamily(Section::kImages, [] {
       {"restore",
        "Make a new volume from a point, ready at once",
        Restore,
-       {point, Argument("NEWNAME", "The new volume"), wait, limit, dry_run,
-        Flag("--no-fill", "Make a thin clone, which keeps reading from the stores"),
-        Option("--pool", "POOL", "Where the new volume lives")}},
+       {point,
+        Argument("NEWNAME", "The new volume; a group's disks become NEWNAME-DISK").Optional(), wait,
+        limit, dry_run, Flag("--no-fill", "Make a thin clone, which keeps reading from the stores"),
+        Option("--pool", "POOL", "Where the new volume lives"),
+        Option("--local", "FILE", "Make a qcow2 file on this host instead of a volume")}},
       {"revert",
-       "Roll a volume back to a point, keeping its present as a snapshot",
+       "Roll a volume or group back to a point, keeping its present as a snapshot",
        Revert,
        {point, wait, limit, dry_run}}};
 });

@@ -22,7 +22,6 @@ namespace {
 
 // Snapshots named so belong to one local disk each, and go when it is flattened.
 constexpr std::string_view kPinPrefix = "local-disk.";
-constexpr Duration kPinLimit = 30s;
 
 Result<std::uint64_t> GivenLimit(Invocation& call) {
   return call.Has("--bwlimit") ? call.Rate("--bwlimit") : 0;
@@ -57,23 +56,6 @@ Status CopyWhole(Session& session, Volume& past, const std::string& path, Destin
   return RunTask(session.reactor(), target->Finish());
 }
 
-// Succeeds only if `pin` names exactly the point that `wanted` does.
-Status Pin(const ClusterHistory& history, const PointName& wanted, const PointName& pin) {
-  ARK_ASSIGN(const PointDescriptor point, history.client.Resolve(wanted, history.live));
-  ARK_ASSIGN(const Timeline timeline, history.client.GetTimeline(pin.volume, history.live));
-  const VolumeFacts facts = history.live.value_or(timeline.facts);
-  if (facts.volume == point.volume) {
-    ARK_TRY(history.client.CreateSnapshot(facts, pin.snapshot, point.time, kPinLimit));
-    ARK_ASSIGN(const PointDescriptor pinned, history.client.Resolve(pin, history.live));
-    if (std::ranges::equal(pinned.lanes, point.lanes, {}, &PointLane::stamp, &PointLane::stamp)) {
-      return {};
-    }
-  }
-  return Error(ErrorCode::kUnsupported,
-               "this point cannot be pinned, since it is from an earlier volume of that name or "
-               "the clock has shown its time twice; add --wait to copy it whole");
-}
-
 Result<PointName> CreatePinnedOverlay(Session& session, const PointName& wanted,
                                       const std::string& path, bool replace, std::uint64_t size) {
   ARK_ASSIGN(const ClusterHistory history, LocateHistory(session.manager(), wanted.volume));
@@ -81,7 +63,8 @@ Result<PointName> CreatePinnedOverlay(Session& session, const PointName& wanted,
   const PointName pin{.volume = wanted.volume,
                       .kind = PointName::Kind::kSnapshot,
                       .snapshot = fmt::format("{}{:08x}{:08x}", kPinPrefix, random(), random())};
-  Status made = Pin(history, wanted, pin);
+  ARK_ASSIGN(const PointDescriptor point, history.client.Resolve(wanted, history.live));
+  Status made = history.client.PinParent(point, pin.snapshot);
   if (made) made = CreateOverlay(path, replace, pin, size);
   if (made) return pin;
   std::ignore = history.client.RemoveSnapshot(pin.volume, pin.snapshot);

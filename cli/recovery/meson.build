@@ -1,1 +1,7 @@
-cli_sources += files('bisect.cc', 'foreground.cc', 'local_disk.cc')
+cli_sources += files(
+  'bisect.cc',
+  'foreground.cc',
+  'instant.cc',
+  'jobs.cc',
+  'local_disk.cc',
+)

@@ -34,8 +34,10 @@ struct Shared {
 class OpenVolume final : public Volume {
  public:
   OpenVolume(Shared& shared, std::string name, const VolumeInfo& info, OpenOptions options)
-      : OpenVolume(shared, std::move(name), OpenOnChunkServers(*shared.cluster, info, options),
-                   {}) {
+      : OpenVolume(
+            shared, std::move(name),
+            OpenOnChunkServers(shared.reactor, shared.ark_dir, *shared.cluster, info, options),
+            {}) {
     id_ = info.lease.volume;
     options_ = options;
     throttle_.SetLimits(info.settings.iops_limit, info.settings.bytes_per_second_limit);
@@ -108,7 +110,8 @@ class OpenVolume final : public Volume {
     co_await writer_->Stop();
     VolumeInfo info = writer_->info();
     info.lease = {.volume = id_};
-    device_ = OpenOnChunkServers(*shared_.cluster, info, options_);
+    device_ =
+        OpenOnChunkServers(shared_.reactor, shared_.ark_dir, *shared_.cluster, info, options_);
     writer_.reset();
     co_return Status();
   }

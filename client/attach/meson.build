@@ -3,8 +3,8 @@ tee_dep = declare_dependency(
   link_with: static_library('tee', 'tee.cc', dependencies: [agent_control_dep, block_dep]),
 )
 
-attach_needs = [chunk_client_dep, point_dep, tee_dep, text_dep]
+attach_needs = [chunk_client_dep, point_dep, restoring_dep, tee_dep, text_dep]
 client_dep = declare_dependency(
   dependencies: attach_needs,
-  link_with: static_library('attach', 'client.cc', 'writer.cc', dependencies: attach_needs),
+  link_with: static_library('attach', 'client.cc', 'restored.cc', 'writer.cc', dependencies: attach_needs),
 )

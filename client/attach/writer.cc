@@ -2,6 +2,8 @@
 
 #include <tuple>
 
+#include "client/attach/restored.h"
+
 namespace ark {
 namespace {
 
@@ -15,14 +17,17 @@ constexpr Duration kBulkDeactivateLimit = 35s;
 
 }  // namespace
 
-std::unique_ptr<BlockDevice> OpenOnChunkServers(ClusterClient& cluster, const VolumeInfo& info,
+std::unique_ptr<BlockDevice> OpenOnChunkServers(Reactor& reactor, const std::string& ark_dir,
+                                                ClusterClient& cluster, const VolumeInfo& info,
                                                 const OpenOptions& options) {
-  return OpenChunkVolume(cluster, {.volume = info.lease.volume,
-                                   .size = info.size,
-                                   .writer = info.lease.epoch,
-                                   .has_parent = info.has_parent != 0,
-                                   .guest = !options.bulk,
-                                   .stall_limit = options.stall_limit});
+  auto own = OpenChunkVolume(cluster, {.volume = info.lease.volume,
+                                       .size = info.size,
+                                       .writer = info.lease.epoch,
+                                       .has_parent = info.parent_size != 0,
+                                       .guest = !options.bulk,
+                                       .stall_limit = options.stall_limit});
+  if (info.parent_size == 0) return own;
+  return OverParent(std::move(own), reactor, ark_dir, info, options.stall_limit);
 }
 
 Writer::Writer(Reactor& reactor, std::string ark_dir, ClusterClient& cluster, Throttle& throttle,
@@ -39,7 +44,7 @@ Task<Status> Writer::Start(VolumeId volume) {
   ARK_CO_TRY(co_await Greet());
   const Duration limit = options_.stall_limit == Duration() ? kFenceLimit : options_.stall_limit;
   ARK_CO_TRY(co_await FenceOlderWriters(cluster_, volume, info_.lease.epoch, limit));
-  device_ = OpenOnChunkServers(cluster_, info_, options_);
+  device_ = OpenOnChunkServers(reactor_, ark_dir_, cluster_, info_, options_);
   tee_.emplace(reactor_, *device_, TeeOptions{.epoch = info_.lease.epoch, .ring_doorbell = [this] {
                                                 socket_->Notify(AgentOp::kDoorbell);
                                               }});

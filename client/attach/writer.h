@@ -18,7 +18,8 @@ namespace ark {
 inline constexpr Duration kAgentCallLimit = 25s;
 
 // Opens a volume on the chunk servers: as its writer if `info` has an epoch.
-std::unique_ptr<BlockDevice> OpenOnChunkServers(ClusterClient& cluster, const VolumeInfo& info,
+std::unique_ptr<BlockDevice> OpenOnChunkServers(Reactor& reactor, const std::string& ark_dir,
+                                                ClusterClient& cluster, const VolumeInfo& info,
                                                 const OpenOptions& options);
 
 // One writer epoch of one volume: its lease, its tee, and a connection to the agent that mends

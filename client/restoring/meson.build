@@ -1,10 +1,11 @@
 restoring_dep = declare_dependency(
-  dependencies: block_dep,
+  dependencies: [block_dep, point_dep],
   link_with: static_library(
     'restoring',
     'fill.cc',
     'parent.cc',
     'restoring_device.cc',
-    dependencies: block_dep,
+    'stored_parent.cc',
+    dependencies: [block_dep, point_dep],
   ),
 )

@@ -67,7 +67,7 @@ class RestoringDevice final : public BlockDevice {
         opening_(loop),
         filled_(options_.filled),
         checked_at_(loop.Now()) {
-    if (options_.eager && !filled_) background_.Spawn(OpenEarly());
+    if (options_.eager && !filled_) background_.Spawn(FollowParent());
   }
 
   std::uint64_t size() const override { return size_; }
@@ -271,7 +271,14 @@ class RestoringDevice final : public BlockDevice {
     co_return parent_;
   }
 
-  Task<> OpenEarly() { std::ignore = co_await Parent(); }
+  // Learns early what a guest would otherwise need the control plane for, later.
+  Task<> FollowParent() {
+    while (!filled_) {
+      std::ignore = co_await Parent();
+      co_await loop_.Sleep(kFilledCheckInterval);
+      co_await CheckFilled();
+    }
+  }
 
   Task<> CheckFilled() {
     checked_at_ = loop_.Now();

@@ -12,7 +12,8 @@ struct RestoringOptions {
   // Absent blocks read from the parent below this offset, and as zeros from it on.
   std::uint64_t parent_size = 0;
   bool filled = false;  // Known already, so neither function below is called.
-  // Opens the parent at once, so that a guest does not depend on the control plane later.
+  // Opens the parent at once and watches for the end of the fill, so that a guest does not depend
+  // on the control plane when it reads.
   bool eager = false;
   // Whether what is read from the parent is also stored in the volume.
   bool copy_on_read = true;

@@ -43,7 +43,7 @@ struct ActivateRequest {
 struct VolumeInfo {
   Lease lease{};  // Only the volume, unless this answers kActivate.
   std::uint64_t size = 0;
-  std::uint64_t has_parent = 0;
+  std::uint64_t parent_size = 0;  // Below this, absent blocks are still those of a parent.
   Settings settings{};
 };
 

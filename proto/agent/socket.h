@@ -34,6 +34,9 @@ enum class AgentOp : std::uint8_t {
   kListSnapshots = 17,   // A name -> ListedName[].
   kCreateSnapshot = 18,  // VOLUME@SNAPSHOT.
   kRemoveSnapshot = 19,  // The same.
+  // These concern a restored volume, on any connection.
+  kParent = 24,  // A VolumeId -> the PointDescriptor of its parent.
+  kFilled = 25,  // A VolumeId -> 1 once it needs its parent no more, otherwise 0.
   // From the agent.
   kSettings = 32,  // Settings. No reply.
   kChanges = 33,   // A sequence -> ByteRange[], covering every change after it.

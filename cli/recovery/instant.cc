@@ -1,0 +1,74 @@
+#include "cli/recovery/instant.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <set>
+
+#include "base/codec.h"
+#include "proto/agent/socket.h"
+
+namespace ark {
+namespace {
+
+constexpr Duration kResolveLimit = 15s;
+
+// None if `name` is a volume's.
+Result<std::set<std::string>> MembersOf(ManagerClient& manager, const std::string& name) {
+  std::set<std::string> live;
+  std::set<std::string> removed;
+  if (FindVolume(manager, name)) return live;
+  v1::ListVolumesRequest request;
+  request.set_include_removed(true);
+  ARK_ASSIGN(const v1::VolumeList list, manager.Call(manager_rpc::kListVolumes, request));
+  for (const v1::VolumeRecord& volume : list.volumes()) {
+    if (volume.group() == name) (volume.removed_ns() == 0 ? live : removed).insert(volume.name());
+  }
+  return live.empty() ? removed : live;
+}
+
+Result<PointDescriptor> Ask(const Invocation& call, Reactor& reactor, const PointName& point) {
+  ARK_ASSIGN(const std::string reply,
+             RunTask(reactor, AskAgent(reactor, call.ark_dir(), AgentOp::kOpenPoint,
+                                       FormatPoint(point), kResolveLimit)));
+  return DecodePoint(AsBytes(reply));
+}
+
+}  // namespace
+
+Result<PointName> GivenPastPoint(Invocation& call) {
+  ARK_ASSIGN(const PointName name, call.Point("POINT"));
+  if (name.kind != PointName::Kind::kLive) return name;
+  return call.WrongUsage(
+      fmt::format("'{0}' is no point; say when, as in {0}@latest or {0}@14:03:07 "
+                  "('ark timeline {0}' shows what there is)",
+                  name.volume));
+}
+
+Result<Instant> ResolveInstant(const Invocation& call, Session& session, const PointName& wanted) {
+  ARK_ASSIGN(std::set<std::string> members, MembersOf(session.manager(), wanted.volume));
+  Instant instant{.group = !members.empty()};
+  if (!instant.group) members.insert(wanted.volume);
+  WallTime earliest = WallTime::max();
+  for (const std::string& member : members) {
+    PointName point = wanted;
+    point.volume = member;
+    ARK_ASSIGN(instant.disks.emplace_back(), Ask(call, session.reactor(), point));
+    earliest = std::min(earliest, instant.disks.back().time);
+  }
+  // Each disk has a latest point of its own, and the group's is the earliest of them.
+  for (PointDescriptor& disk : instant.disks) {
+    if (disk.time == earliest || wanted.kind == PointName::Kind::kTime) continue;
+    if (wanted.kind == PointName::Kind::kSnapshot) {
+      return Error(ErrorCode::kInvalid,
+                   fmt::format("the disks of '{0}' each have a snapshot '{1}', but of different "
+                               "moments; see 'ark snapshot ls {0}'",
+                               wanted.volume, wanted.snapshot));
+    }
+    const PointName point{.volume = disk.name, .kind = PointName::Kind::kTime, .time = earliest};
+    ARK_ASSIGN(disk, Ask(call, session.reactor(), point));
+  }
+  return instant;
+}
+
+}  // namespace ark

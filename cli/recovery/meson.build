@@ -1,5 +1,6 @@
 cli_sources += files(
   'bisect.cc',
+  'files.cc',
   'foreground.cc',
   'instant.cc',
   'jobs.cc',

@@ -37,6 +37,7 @@ cli_sources = files(
 )
 cli_needs = [cli_frame_dep, client_dep]
 subdir('history')
+subdir('libvirt')
 subdir('operations')
 subdir('recovery')
 subdir('snapshots')

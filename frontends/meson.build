@@ -1,1 +1,2 @@
 subdir('fio')
+subdir('nbdkit')

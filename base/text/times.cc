@@ -103,11 +103,14 @@ Result<cctz::civil_day> ResolveDay(const StampFields& fields, cctz::civil_day to
 // `fields.zone_word` may tell the two passes through a repeated hour apart.
 Result<WallTime> ResolveLocal(cctz::civil_second civil, const StampFields& fields,
                               const cctz::time_zone& zone) {
-  using Lookup = cctz::time_zone::civil_lookup;
-  const Lookup found = zone.lookup(civil);
+  const cctz::time_zone::civil_lookup found = zone.lookup(civil);
   std::vector<Second> readings{found.pre};
-  if (found.kind != Lookup::UNIQUE) readings.push_back(found.post);
-  if (!fields.zone_word.empty() && found.kind != Lookup::SKIPPED) {
+  if (found.post != found.pre) readings.push_back(found.post);
+  // For a zone given by a rule, cctz offers a summer and a winter reading of every time.
+  const auto unreal = [&](Second reading) { return zone.lookup(reading).cs != civil; };
+  const bool skipped = std::ranges::all_of(readings, unreal);
+  if (!skipped) std::erase_if(readings, unreal);
+  if (!fields.zone_word.empty() && !skipped) {
     std::erase_if(readings, [&](Second reading) {
       return Lowercase(zone.lookup(reading).abbr) != fields.zone_word;
     });
@@ -121,9 +124,8 @@ Result<WallTime> ResolveLocal(cctz::civil_second civil, const StampFields& field
   std::ranges::sort(readings);
   return Because(fmt::format(
       "{}; say {} or {}",
-      found.kind == Lookup::SKIPPED
-          ? "daylight saving skipped that local time, so it is ambiguous"
-          : "daylight saving made that local time occur twice, so it is ambiguous",
+      skipped ? "daylight saving skipped that local time, so it is ambiguous"
+              : "daylight saving made that local time occur twice, so it is ambiguous",
       Format(readings[0] + fields.fraction, zone), Format(readings[1] + fields.fraction, zone)));
 }
 

@@ -55,7 +55,8 @@ Result<std::vector<std::string>> StartLayout(const std::string& ark_dir, const L
 Result<std::vector<std::string>> StartFirstLayout(const std::string& ark_dir,
                                                   const Layout& layout) {
   const std::vector<Daemon> daemons = DaemonsOf(ark_dir, layout);
-  std::vector<std::string> created{LayoutPath(ark_dir), ConfigPath(ark_dir)};
+  std::vector<std::string> created{LayoutPath(ark_dir), ConfigPath(ark_dir),
+                                   ark_dir + "/agent.sock"};
   for (const Daemon& daemon : daemons) {
     if (!PathExists(daemon.path)) created.push_back(daemon.path);
   }

@@ -1,6 +1,7 @@
 #include "proto/agent/history_control.h"
 
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include <algorithm>
 
@@ -17,6 +18,7 @@ constexpr Duration kGlanceLimit = 1s;
 // How much longer than it was given an agent may take to answer.
 constexpr Duration kAnswerMargin = 3s;
 constexpr Duration kRetryDelay = 100ms;
+constexpr Duration kRestartPatience = 5s;
 
 bool AgentIsAway(const Result<ProtectionReport>& report) {
   return report.Is(ErrorCode::kUnavailable) || report.Is(ErrorCode::kTimedOut);
@@ -51,8 +53,11 @@ Result<WallTime> SyncVolume(const std::string& ark_dir, const std::string& name,
   ARK_ASSIGN(const auto reactor, EpollReactor::Create());
   const BootTime deadline = reactor->Now() + limit;
   Result<ProtectionReport> report = Ask(*reactor, ark_dir, name, SyncMode::kDurable, limit);
-  // An agent that is restarting costs only time.
-  while (AgentIsAway(report) && reactor->Now() + kRetryDelay < deadline) {
+  // An agent that is restarting costs only time. One that stays away is reported, and so is a
+  // cluster that has been stopped, which has no configuration.
+  const BootTime give_up = std::min(deadline, reactor->Now() + kRestartPatience);
+  while (AgentIsAway(report) && reactor->Now() + kRetryDelay < give_up &&
+         access((ark_dir + "/cluster.json").c_str(), F_OK) == 0) {
     reactor->BlockOn(reactor->Sleep(kRetryDelay));
     report = Ask(*reactor, ark_dir, name, SyncMode::kDurable, deadline - reactor->Now());
   }

@@ -76,4 +76,4 @@ def test_mistakes_end_the_job_with_their_cause(shared):
     shared.fails("exec", "fio", *job("absent"), saying="absent")
     shared.fails("exec", "fio", "--name=job", "--ioengine=ark", saying="--volume")
     shared.fails("exec", "fio", *job(name, "--bs=1000", "--iodepth=8"), saying="512")
-    shared.fails("exec", "fio", *job(name, "--size=2M", "--iodepth=8"), saying="past the end")
+    shared.fails("exec", "fio", *job(name, "--offset=2M"), saying="offset")

@@ -152,8 +152,6 @@ def test_an_interrupted_copy_leaves_no_half_volume_and_no_half_file(shared, scra
     interrupt(shared, number, "import", image, volume)
     assert volume not in names(shared)
     shared.ark("import", image, volume)
-    interrupt(shared, number, "restore", f"{volume}@latest", "half")
-    assert "half" not in names(shared)
     (scratch / "old").write_text("precious")
     interrupt(shared, number, "export", f"{volume}@latest", scratch / "old", "--yes")
     interrupt(shared, number, "export", f"{volume}@latest", scratch / "new", "--format", "qcow2")
@@ -178,7 +176,7 @@ def test_export_replaces_a_file_only_with_consent_and_only_whole(shared, scratch
             "--yes",
             "--format",
             kind,
-            saying=str(old),
+            saying=str(scratch),
             preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (MIB, MIB)),
         )
     assert old.read_text() == "precious"

@@ -3,7 +3,6 @@
 import json
 import os
 import pwd
-import shutil
 import signal
 import socket
 import stat
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import ARK, PATIENCE, listeners, process_state, run
+from harness import BUILD_DIR, PATIENCE, listeners, process_state, run
 
 SMALL = ["--device-size", "64M"]
 
@@ -121,7 +120,6 @@ def test_a_device_that_holds_something_is_left_alone_and_named(make_cluster):
     assert sorted(path.name for path in cluster.dir.iterdir()) == [
         "chunk-2.img",
         "logs",
-        "manager",
         "run",
     ]
     device.unlink()
@@ -141,13 +139,8 @@ def test_up_leaves_another_clusters_configuration_alone(make_cluster):
 
 def test_an_unprivileged_user_runs_an_installed_copy_from_a_path_with_spaces(make_cluster, scratch):
     prefix = scratch / "my ark"
-    programs = ["ark", "ark-manager", "ark-chunk", "ark-store", "ark-agent"]
-    libraries = ["ark-qemu.so", "ark-qemu-driver.so", "ark-fio.so"]
-    for folder, names in (("bin", programs), ("lib/ark", libraries), ("lib", ["libark.so.0"])):
-        (prefix / folder).mkdir(parents=True, exist_ok=True)
-        for name in names:
-            for path in [path for path in ARK.parents[1].rglob(name) if path.is_file()][:1]:
-                shutil.copy(path, prefix / folder)
+    run("meson", "install", "-C", BUILD_DIR, "--no-rebuild", "--destdir", scratch / "stage")
+    next((scratch / "stage").rglob("bin")).parent.rename(prefix)
     nobody = pwd.getpwnam("nobody")
     user = (
         {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}

@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "base/text/quantities.h"
 #include "base/units.h"
+#include "manager/stores.h"
 
 namespace ark {
 namespace {
@@ -206,7 +207,9 @@ void Leader::Publish() {
     map_changed_ = Now();
     health_.Track(*state->map, Now());
   }
-  if (new_map || std::ranges::any_of(state_->writers, [&](const auto& writer) {
+  const std::uint64_t homes = DigestOfHomes(records_);
+  const bool new_homes = std::exchange(homes_digest_, homes) != homes;
+  if (new_map || new_homes || std::ranges::any_of(state_->writers, [&](const auto& writer) {
         return !state->writers.contains(writer.first);
       })) {
     work_revision_ = state->revision;

@@ -128,6 +128,7 @@ class Leader {
   Records records_;
   std::shared_ptr<const ClusterState> state_;
   std::uint64_t work_revision_ = 0;
+  std::uint64_t homes_digest_ = 0;
   BootTime map_changed_;
   std::size_t uncompacted_bytes_ = 0;
 

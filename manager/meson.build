@@ -11,6 +11,7 @@ manager_core_dep = declare_dependency(
     'records.cc',
     'server_health.cc',
     'status.cc',
+    'stores.cc',
     'topology.cc',
     'upkeep.cc',
     'volumes.cc',

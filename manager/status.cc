@@ -7,6 +7,7 @@
 #include "base/text/quantities.h"
 #include "base/units.h"
 #include "manager/leader.h"
+#include "manager/stores.h"
 
 namespace ark {
 namespace {
@@ -291,14 +292,20 @@ class Diagnosis {
   }
 
   void CheckStore(const v1::StoreRecord& record, const Presence<v1::StoreHeartbeat>& store) {
-    v1::MemberStatus& member =
-        AddMember("store", record.name(), record.host(), store.up ? "up" : "down");
+    if (record.removed()) return;
+    std::string state = store.up ? "up" : "down";
+    if (store.up && record.draining())
+      state = IsHome(records_, record.id()) ? "draining" : "drained";
+    v1::MemberStatus& member = AddMember("store", record.name(), record.host(), state);
+    if (state == "draining") status_.add_work(fmt::format("store '{}' is draining", record.name()));
     member.set_id(record.id());
     member.set_path(record.path());
     if (!store.up) {
-      return Add(v1::HEALTH_DEGRADED, "store-down",
-                 fmt::format("store '{}' is down; history has one copy fewer", record.name()),
-                 "start it (`ark up` on its host)");
+      return Add(
+          v1::HEALTH_DEGRADED, "store-down",
+          fmt::format("store '{}' is down; history has one copy fewer", record.name()),
+          fmt::format("start it (`ark up` on its host), or if it is lost run `ark store rm {}`",
+                      record.name()));
     }
     member.set_capacity_bytes(store.heartbeat->capacity_bytes());
     member.set_used_bytes(store.heartbeat->used_bytes());

@@ -147,6 +147,10 @@ Result<v1::RegisterStoreResponse> EnrolStore(const v1::RegisterStoreRequest& req
   const std::uint32_t last = stores.empty() ? 0 : stores.rbegin()->first;
   store.set_id(known == stores.end() ? last + 1 : known->first);
   store.clear_up();
+  // A store that was removed, or an empty one under an old name, starts afresh.
+  store.clear_removed();
+  store.set_draining(known != stores.end() && known->second.uuid() == store.uuid() &&
+                     known->second.draining() && !known->second.removed());
   change.Put(store);
   v1::RegisterStoreResponse response;
   response.set_cluster(change.head().cluster());

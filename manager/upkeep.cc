@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "base/units.h"
 #include "manager/leader.h"
+#include "manager/stores.h"
 
 namespace ark {
 namespace {
@@ -14,7 +15,7 @@ constexpr Duration kDefaultScrubInterval = 7 * 86400s;
 constexpr Duration kAbandonedAfter = 600s;
 // For what has no deadline of its own: scheduled scrubs and abandoned imports.
 constexpr Duration kIdleInterval = 10s;
-constexpr std::size_t kHomesPerLane = 2;
+constexpr Duration kRehomingInterval = 500ms;
 constexpr std::size_t kFailureBytesMax = 500;
 
 void Found(const Leader& leader, Change& change) {
@@ -129,21 +130,6 @@ void AddPool(v1::PoolRecord& pool, ClusterMap& map, Change& change) {
   map.pools.push_back({PoolId(static_cast<std::uint16_t>(pool.id())),
                        static_cast<std::uint8_t>(pool.replicas()), pool.shard_bytes(),
                        std::vector<Group>(kPoolGroupsMin)});
-}
-
-void AssignLanes(const Records& records, v1::VolumeRecord& volume) {
-  if (records.stores.empty()) return;
-  std::map<std::uint32_t, std::size_t> load;
-  for (const auto& [name, id] : records.volume_ids) {
-    for (const v1::LaneHomes& lane : records.volumes.at(id).lanes()) {
-      for (const std::uint32_t store : lane.stores()) ++load[store];
-    }
-  }
-  std::vector<std::uint32_t> stores;
-  for (const auto& [id, store] : records.stores) stores.push_back(id);
-  std::ranges::stable_sort(stores, {}, [&](std::uint32_t store) { return load[store]; });
-  stores.resize(std::min(stores.size(), kHomesPerLane));
-  volume.add_lanes()->mutable_stores()->Assign(stores.begin(), stores.end());
 }
 
 void MarkRemoved(v1::VolumeRecord& volume, std::int64_t now_ns) {
@@ -276,6 +262,7 @@ std::uint64_t Upkeep::ExcusedLosses(const ServerReport& report) const {
 
 void Upkeep::TidyVolumes(const Leader& leader, Change& change) {
   const Records& records = leader.records();
+  HomePlanner homes(leader);
   std::map<std::uint64_t, BootTime> abandoned;
   for (const auto& [name, id] : records.volume_ids) {
     const v1::VolumeRecord& stored = records.volumes.at(id);
@@ -284,13 +271,12 @@ void Upkeep::TidyVolumes(const Leader& leader, Change& change) {
       abandoned[id] = abandoned_since_.emplace(id, leader.Now()).first->second;
       expired = leader.Now() - abandoned[id] > kAbandonedAfter;
     }
-    const bool homeless = stored.lanes().empty() && !records.stores.empty() &&
-                          records.stores.size() >= leader.options().expected_stores;
-    if ((!expired && !homeless) || change.full()) continue;
+    if ((!expired && homes.Settled(stored)) || change.full()) continue;
     v1::VolumeRecord volume = stored;
     if (expired) MarkRemoved(volume, leader.WallNs());
-    if (homeless) AssignLanes(records, volume);
-    change.Put(volume);
+    if (homes.Review(volume) || expired) change.Put(volume);
+    // The end of a copy is known from the stores' heartbeats, which ask for no upkeep.
+    next_due_ = std::min(next_due_, leader.Now() + kRehomingInterval);
   }
   abandoned_since_ = std::move(abandoned);
 }

@@ -21,8 +21,6 @@ std::vector<Candidate> CandidatesOf(const std::map<std::uint32_t, v1::DeviceReco
                                     const v1::PoolRecord& pool);
 // Gives the pool an id, and groups that are yet to be placed.
 void AddPool(v1::PoolRecord& pool, ClusterMap& map, Change& change);
-// The homes of a new volume's history: the two stores that are home to the fewest volumes.
-void AssignLanes(const Records& records, v1::VolumeRecord& volume);
 void MarkRemoved(v1::VolumeRecord& volume, std::int64_t now_ns);
 
 // What the leader does unasked: failover, placement, scrubs and tidying.

@@ -8,6 +8,7 @@
 #include "base/text/names.h"
 #include "base/text/quantities.h"
 #include "manager/leader.h"
+#include "manager/stores.h"
 
 namespace ark {
 namespace {
@@ -85,7 +86,7 @@ Result<v1::VolumeRecord> NewVolume(const v1::CreateVolumeRequest& request, const
     const auto parent = records.volumes.find(request.parent().volume());
     if (parent != records.volumes.end()) *volume.mutable_lanes() = parent->second.lanes();
   }
-  if (volume.lanes().empty()) AssignLanes(records, volume);
+  HomePlanner(leader).Place(volume);
   if (request.staged()) {
     RemoveAbandonedTries(leader, request.name(), change);
     volume.set_staged_for(request.name());
@@ -296,6 +297,7 @@ Status RemoveAll(const v1::RemoveVolumeRequest& request,
 
 void AddStores(const Leader& leader, google::protobuf::RepeatedPtrField<v1::StoreRecord>& out) {
   for (const auto& [id, store] : leader.records().stores) {
+    if (store.removed()) continue;
     v1::StoreRecord& added = *out.Add() = store;
     added.set_up(leader.stores().at(id).up);
   }

@@ -1,4 +1,4 @@
-// ark cluster, node, device, pool, and store add
+// ark cluster, node, device and pool
 
 #include <fmt/format.h>
 #include <unistd.h>
@@ -175,16 +175,6 @@ Status StartDevice(const Invocation& call, const AddedDevice& device) {
 Status AddDevice(Invocation& call) {
   ARK_ASSIGN(const AddedDevice device, GivenDevice(call));
   return StartDevice(call, device);
-}
-
-Status AddStore(Invocation& call) {
-  ARK_ASSIGN(const std::string path, GivenPath(call));
-  ARK_ASSIGN(const std::string name, AddDaemon(call.ark_dir(), [&](Layout& layout) {
-               layout.store_paths.push_back(path);
-             }));
-  call.Report(Json::Object({{"name", name}, {"path", path}}),
-              fmt::format("Added {} in {}.", name, path));
-  return {};
 }
 
 Result<v1::DeviceRecord> ChangeDevice(const Invocation& call, Action::Action action) {
@@ -401,10 +391,6 @@ const CommandFamily kFamily(Section::kOperations, [] {
        ReplaceDevice,
        {device, path, size, threads}},
       {"device rm", "Forget a device that is drained or lost", RemoveDevice, {device}},
-      {"store add",
-       "Keep history in a folder of this host",
-       AddStore,
-       {Argument("PATH", "A new folder, or that of a store to adopt")}},
       {"pool create",
        "Create a pool",
        CreatePool,

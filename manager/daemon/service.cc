@@ -110,6 +110,7 @@ Service::Service(Loop& loop, Mailbox& mailbox, RpcServer& server)
   add(manager_rpc::kCreatePool, &Manager::CreatePool);
   add(manager_rpc::kRemovePool, &Manager::RemovePool);
   add(manager_rpc::kChangeDevice, &Manager::ChangeDevice);
+  add(manager_rpc::kChangeStore, &Manager::ChangeStore);
   add(manager_rpc::kRemoveNode, &Manager::RemoveNode);
   add(manager_rpc::kGetRebalance, &Manager::GetRebalance);
   add(manager_rpc::kChangeSettings, &Manager::ChangeSettings);

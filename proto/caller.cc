@@ -6,6 +6,9 @@ namespace {
 // Silence is counted in checks, not read off the clock, so that a caller that was itself frozen
 // does not blame its peer.
 constexpr int kChecksPerPatience = 4;
+// Short of a whole frame, less than this is no sign of life. After a damaged length, the answers to
+// pings would otherwise pass for the rest of a frame that never ends.
+constexpr std::uint64_t kProgressBytesMin = 4096;
 constexpr std::uint64_t kGreetingId = 1;  // Real ids have a serial in their top half.
 
 Error ErrorOf(const Frame& reply) {
@@ -85,6 +88,7 @@ void Caller::Close(const Error& why) {
 }
 
 void Caller::OnFrame(Frame frame) {
+  got_frame_ = true;
   const std::uint64_t id = frame.header.request_id;
   if (id <= kGreetingId) {
     if (frame.header.status != 0) Close(ErrorOf(frame));
@@ -105,7 +109,8 @@ void Caller::OnFrame(Frame frame) {
 void Caller::CheckLiveness() {
   const std::uint64_t received = channel_->received_bytes();
   const bool idle = free_slots_.size() == slots_.size();
-  const bool heard = std::exchange(bytes_at_last_check_, received) != received;
+  const std::uint64_t new_bytes = received - std::exchange(bytes_at_last_check_, received);
+  const bool heard = std::exchange(got_frame_, false) || new_bytes >= kProgressBytesMin;
   silent_checks_ = heard || idle ? 0 : silent_checks_ + 1;
   if (silent_checks_ >= kChecksPerPatience) {
     Close(Error(ErrorCode::kTimedOut, "the peer does not answer"));

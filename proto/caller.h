@@ -51,6 +51,7 @@ class Caller final : private Channel::Handler {
   std::vector<std::uint32_t> free_slots_;
   std::uint32_t serial_ = 0;
   std::uint64_t bytes_at_last_check_ = 0;
+  bool got_frame_ = false;  // Since that check.
   int silent_checks_ = 0;
   Timer liveness_;
   std::optional<Channel> channel_;

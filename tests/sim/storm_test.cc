@@ -28,13 +28,21 @@ TEST(Storm, EveryPromiseHoldsAndEveryFaultIsReached) {
   std::map<std::string, std::uint64_t> storms_reaching;
   for (std::uint64_t seed = first; seed < first + count; ++seed) {
     const StormOutcome outcome = RunStorm({.seed = seed});
-    EXPECT_EQ(outcome.violation, "") << "replay with ARK_SEEDS=" << seed;
+    EXPECT_TRUE(outcome.violation.empty())
+        << outcome.violation << "; replay with ARK_SEEDS=" << seed;
     for (const auto& [what, times] : outcome.reached) storms_reaching[what] += times > 0 ? 1 : 0;
   }
   SetLogSink(nullptr);
   for (const auto& [what, storms] : storms_reaching) {
     fmt::print("{:6} of {} storms: {}\n", storms, count, what);
     EXPECT_TRUE(storms > 0 || count < kSeedsForCoverage) << "never reached: " << what;
+  }
+}
+
+// A flipped bit makes a reply's length huge, and the rest of it never comes.
+TEST(Storm, ADamagedLengthDoesNotHangItsCaller) {
+  for (const std::uint64_t seed : {6728, 7805, 8249}) {
+    EXPECT_EQ(RunStorm({.seed = seed}).violation, "");
   }
 }
 

@@ -270,7 +270,8 @@ class Diagnosis {
       (*status_.add_protection() = reported).set_agent(name);
       const std::string& volume_name = volume->second.name();
       if (reported.state() == v1::PROTECTION_STALLED) {
-        Add(v1::HEALTH_DEGRADED, "protection-stalled",
+        // A cluster that never had a store keeps no history by choice.
+        Add(records_.stores.empty() ? v1::HEALTH_OK : v1::HEALTH_DEGRADED, "protection-stalled",
             fmt::format("volume '{}' is gaining no history: {}", volume_name, reported.reason()),
             "check that the stores run and have space; protection then resumes by itself");
       } else if (reported.state() == v1::PROTECTION_CATCHING_UP) {

@@ -116,7 +116,14 @@ Task<Result<Frame>> Replica::Change(Frame& request, ShardKey key) {
       !context_.local.HasRoomForRepair()) {
     co_return Error(ErrorCode::kNoSpace, "the server is full");
   }
-  co_return Acknowledge(co_await context_.local.Apply(std::move(mutation)));
+  std::size_t mended = 0;
+  if (const auto found = found_damaged_.find(key); repair && found != found_damaged_.end()) {
+    mended = found->second - std::min(found->second, mutation.blocks.CountDamaged());
+    found_damaged_.erase(found);
+  }
+  ARK_CO_TRY(co_await context_.local.Apply(std::move(mutation)));
+  context_.mended_blocks += mended;
+  co_return Frame();
 }
 
 Task<Result<Frame>> Replica::Inspect(const Frame& request, ShardKey key) {
@@ -133,6 +140,7 @@ Task<Result<Frame>> Replica::Inspect(const Frame& request, ShardKey key) {
   } else {
     const VerifyReply verdict{static_cast<std::uint32_t>(blocks.CountDamaged()),
                               Crc32c(blocks.infos.bytes())};
+    if (verdict.damaged_blocks > 0) found_damaged_[key] = verdict.damaged_blocks;
     reply = FrameOf(BytesOf(verdict));
   }
   co_return reply;

@@ -34,6 +34,8 @@ class Replica {
 
   Context& context_;
   std::map<GroupKey, Allegiance> allegiances_;
+  // The damaged blocks that a scrub has just found in a shard, until the primary mends them.
+  std::map<ShardKey, std::size_t> found_damaged_;
 };
 
 }  // namespace ark

@@ -267,6 +267,7 @@ TEST_P(Story, RotIsMendedByReadsAndScrubsAndIsAnErrorWhenEverywhere) {
   EXPECT_OK(Do(writer_.Read(kFirstBlock)));
   EXPECT_EQ(Sum(&ServerReport::mended_blocks), 1U);
   EXPECT_EQ(cluster_.Await(cluster_.control.Scrub(), "scrub").value().value(), 0U);
+  EXPECT_EQ(Member(1).server()->Report().mended_blocks, 1U);
 
   for (Node& node : cluster_.nodes) ASSERT_GE(node.medium.FlipBitInBlocksHolding(data.bytes()), 1U);
   volume_.may_be_corrupt = [] { return true; };

@@ -118,6 +118,12 @@ void Node::Notify() {
   }
 }
 
+bool Node::Works() {
+  const FakeMedium::Behaviour& device = medium.behaviour();
+  return server() != nullptr && !daemon_->process.frozen && !device.hung &&
+         server()->Report().failure.empty();
+}
+
 ChunkServer* Node::server() { return daemon_ != nullptr ? daemon_->server.get() : nullptr; }
 Engine* Node::engine() { return daemon_ != nullptr ? daemon_->engine.get() : nullptr; }
 

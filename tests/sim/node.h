@@ -28,6 +28,8 @@ class Node {
   // The manager has a new state.
   void Notify();
   bool running() const { return daemon_ != nullptr; }
+  // Running, and able to finish what it writes.
+  bool Works();
   // Null until it has recovered and registered.
   ChunkServer* server();
   Engine* engine();

@@ -253,20 +253,37 @@ class Storm {
   }
 
   // Guests' data, which the model's pattern gives away: a sector of it repeats one word.
+  //
+  // The newest write has one copy of its metadata, and no proof that it was whole, for 50 ms more.
+  // A server that dies meanwhile and then rots there may refuse to start, or take the write for
+  // torn. So only the data of three-replica pools rots at once; docs/fault-model.md has the rest.
   Task<> Rot() {
     NoteRot();
     FakeMedium& medium = Victim().medium;
     const std::vector<std::uint64_t> offsets = medium.WrittenOffsets();
+    std::map<std::uint64_t, Buffer> later;
     for (int i = 0; i < 8; ++i) {
       const std::uint64_t offset = offsets[world_.Below(offsets.size())];
-      const Buffer block = medium.Peek(offset);
-      const auto words = block.As<std::uint64_t>();
-      // One copy of the metadata may rot, but not both.
-      if (words[0] == words[1] || !std::exchange(metadata_rotted_, true)) {
-        medium.FlipBit(offset + world_.Below(words[0] == words[1] ? kBlockBytes : 48));
+      const Buffer block = Buffer::CopyOf(medium.Peek(offset).bytes());
+      if (IsGuestData(block) && cluster_.shape.replicas == 3) {
+        medium.FlipBit(offset + world_.Below(kBlockBytes));
+      } else if (IsGuestData(block) || !std::exchange(metadata_rotted_, true)) {
+        // One copy of the metadata may rot, but not both.
+        later[offset] = block;
       }
     }
-    co_return;
+    for (int tick = 0; tick < 100; ++tick) {
+      if (!Victim().Works()) co_return;
+      co_await world_.loop.Sleep(1ms);
+    }
+    NoteRot();
+    for (const auto& [offset, block] : later) {
+      if (!std::ranges::equal(medium.Peek(offset).bytes(), block.bytes())) continue;
+      medium.FlipBit(offset + world_.Below(IsGuestData(block) ? kBlockBytes : 48));
+    }
+  }
+  static bool IsGuestData(const Buffer& block) {
+    return block.As<std::uint64_t>()[0] == block.As<std::uint64_t>()[1];
   }
 
   Task<> LoseDevice() {

@@ -121,7 +121,10 @@ Task<Result<Frame>> ClientService::Read(Request& request) {
   const FrameHeader& header = request.frame.header;
   // The writer needs no proof: it knows the epoch of every write that was acknowledged.
   Task<Status> confirmed;
-  if (header.writer_epoch == WriterEpoch()) confirmed = term.Confirm();
+  const std::uint8_t lease = header.flags & kFlagLease;
+  if (header.writer_epoch == WriterEpoch() && (lease == 0 || !term.leased())) {
+    confirmed = term.Confirm(lease);
+  }
   Frame reply;
   {
     // Waits out the writes in flight, which are not on every replica yet.

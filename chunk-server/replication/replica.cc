@@ -57,6 +57,7 @@ Task<Result<Frame>> Replica::Greet(FrameHeader header, GroupKey group) {
     co_return Superseded();
   }
   allegiance = {header.group_epoch, header.sequence};
+  co_await context_.OutlastLeases();
   // The versions that the primary is about to see must not be lost afterwards.
   co_return Acknowledge(co_await context_.local.Drain());
 }
@@ -66,6 +67,9 @@ Task<Result<Frame>> Replica::Dispatch(Frame& request, GroupKey group) {
   const Pool& pool = *context_.state->map->FindPool(group.pool);
   const Op op = request.header.op;
   if (op == Op::kActivate) allegiances_[group].settled = true;
+  if (op == Op::kConfirm && (request.header.flags & kFlagLease) != 0) {
+    context_.promised_until = context_.loop.Now() + kReadLeasePromise;
+  }
   if (op == Op::kActivate || op == Op::kConfirm) co_return Frame();
   if (op == Op::kListGroup) {
     const std::vector<ShardInfo> page = context_.local.index().ListByHash(

@@ -58,10 +58,11 @@ Task<> Term::AwaitEnd(Duration limit) {
 }
 
 Task<Result<Frame>> Term::Ask(Member& member, Lane lane, Op op, ShardKey shard, Bytes meta,
-                              const Buffer& data) {
+                              const Buffer& data, std::uint8_t flags) {
   if (ended_) co_return *ended_;
   const FrameHeader header{
       .op = op,
+      .flags = flags,
       .volume = shard.volume == VolumeId() ? MakeVolumeId(key.pool, 0) : shard.volume,
       .offset = shard.index,
       .length = key.index,
@@ -124,12 +125,18 @@ Task<Status> Term::Commit(Mutation mutation) {
   co_return outcome;
 }
 
-Task<Status> Term::Confirm() {
+Task<Status> Term::Confirm(std::uint8_t flags) {
+  const BootTime asked = context.loop.Now();
   Calls calls;
   for (Member& member : members) {
-    if (member.required) calls.push_back(Ask(member, Lane::kGuest, Op::kConfirm));
+    if (member.required)
+      calls.push_back(Ask(member, Lane::kGuest, Op::kConfirm, {}, {}, {}, flags));
   }
   for (const auto& call : calls) ARK_CO_TRY(co_await call);
+  // A joining member may be made in sync, and then primary, without having promised anything.
+  if ((flags & kFlagLease) != 0 && calls.size() == members.size()) {
+    leased_until_ = std::max(leased_until_, asked + kReadLease);
+  }
   co_return Check();
 }
 

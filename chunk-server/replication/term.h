@@ -44,14 +44,16 @@ class Term {
 
   // A failure ends the term if the member is required, and drops the member otherwise.
   Task<Result<Frame>> Ask(Member& member, Lane lane, Op op, ShardKey key = {}, Bytes meta = {},
-                          const Buffer& data = {});
+                          const Buffer& data = {}, std::uint8_t flags = 0);
   Task<Result<Frame>> Send(Member& member, Op op, const Mutation& mutation, Version before);
 
   // Gives the change the shard's next version, and makes it durable on every member. The caller
   // holds the blocks' lock exclusively.
   Task<Status> Commit(Mutation mutation);
   // Proves that no other primary had begun to serve when it was called.
-  Task<Status> Confirm();
+  Task<Status> Confirm(std::uint8_t flags = 0);
+  // A lease proves the same, by the clock.
+  bool leased() const { return context.loop.Now() < leased_until_; }
   // kNoSpace unless every member has room for what `mutation` would add.
   Task<Status> CheckSpace(const Mutation& mutation);
 
@@ -74,6 +76,7 @@ class Term {
 
   std::uint32_t shard_blocks_ = 0;
   bool serving_ = false;
+  BootTime leased_until_;
   std::optional<Error> ended_;
   WaitQueue ending_;
 };

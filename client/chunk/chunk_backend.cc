@@ -6,6 +6,7 @@
 #include "base/task_window.h"
 #include "client/chunk/retry.h"
 #include "client/chunk/volume_survey.h"
+#include "proto/read_lease.h"
 
 namespace ark {
 namespace {
@@ -193,7 +194,9 @@ class ChunkVolume final : public BlockDevice {
   }
 
   Task<Status> ReadPiece(ByteRange piece, ReadSink& sink) {
-    return Request(HeaderFor(Op::kRead, piece), {}, {}, [piece, &sink](Frame& reply) -> Status {
+    FrameHeader header = HeaderFor(Op::kRead, piece);
+    if (options_.guest) header.flags |= kFlagLease;
+    return Request(header, {}, {}, [piece, &sink](Frame& reply) -> Status {
       ARK_ASSIGN(const Blocks blocks,
                  Blocks::Parse(std::move(reply.meta), std::move(reply.data), BlocksTouched(piece)));
       return DeliverBlocks(blocks, piece, sink);

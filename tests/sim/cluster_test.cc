@@ -123,6 +123,37 @@ TEST_P(Story, Trap5ADeposedPrimaryAnswersNoReader) {
   EXPECT_EQ(cluster_.Await(std::move(changes), "listing").value().value().size(), 1U);
 }
 
+TEST_P(Story, ALeaseEndsBeforeAnotherPrimaryServes) {
+  ASSERT_OK(Do(writer_.Write(kFirstBlock)));
+  Node& deposed = Member(0);
+  Guest& reader = cluster_.NewReader(volume_);
+  ASSERT_OK(Do(reader.Read(kFirstBlock)));
+  for (const HostId host : {Control::kHost, Member(1).host, Member(2).host}) {
+    Isolate(host, reader.process.host);
+  }
+  Isolate(Control::kHost, deposed.host);
+  // The reader renews the lease for as long as the replicas know of no newer epoch.
+  Task<Status> read;
+  const auto read_again = [&] {
+    if (read.running()) return;
+    if (!read.empty()) {
+      EXPECT_OK(read.Take());
+    }
+    read = reader.Read(kFirstBlock);
+  };
+  for (const BootTime end = world_.clock.Now() + 10s; world_.clock.Now() < end;) {
+    Task<Status> write = writer_.Write(kFirstBlock);
+    do {
+      read_again();
+      world_.RunFor(5ms);
+    } while (write.running());
+    ASSERT_OK(write.Take());
+  }
+  EXPECT_NE(&Member(0), &deposed);
+  world_.blocked.clear();
+  EXPECT_OK(Do(std::move(read)));
+}
+
 TEST_P(Story, Trap6RotAtTheEndOfThePrimarysLogDoesNotSettleReplicasBackwards) {
   ASSERT_OK(Do(writer_.Write(kFirstBlock)));
   world_.RunFor(1s);

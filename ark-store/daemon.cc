@@ -2,8 +2,11 @@
 
 #include <algorithm>
 #include <condition_variable>
+#include <set>
 #include <thread>
 
+#include "ark-store/encryption.h"
+#include "ark-store/orphans.h"
 #include "ark-store/point_server.h"
 #include "ark-store/store_folder.h"
 #include "base/epoll_reactor.h"
@@ -57,6 +60,7 @@ class StoreDaemon {
     threads_.emplace_back([this] { Pulse(); });
     threads_.emplace_back([this] { Merge(); });
     threads_.emplace_back([this] { Heal(); });
+    threads_.emplace_back([this] { KeepOrphans(); });
     if (!options_.managers.empty()) {
       manager_ = std::make_unique<ManagerClient>(options_.managers);
     } else if (!options_.ark_dir.empty()) {
@@ -150,15 +154,19 @@ class StoreDaemon {
   }
 
   void SendHeartbeat() {
-    const StoreHealth health = store_.Health();
     v1::StoreHeartbeat heartbeat;
+    // The manager takes the report to cover every catalog up to its revision, so that comes first.
+    std::unique_lock lock(mutex_);
+    heartbeat.set_revision(revision_);
+    if (OrphansDue()) heartbeat.add_work("checking that every history has two copies");
+    lock.unlock();
+    const StoreHealth health = store_.Health();
     heartbeat.set_capacity_bytes(health.capacity_bytes);
     heartbeat.set_used_bytes(health.used_bytes);
     for (const std::string& problem : health.problems) heartbeat.add_problems(problem);
     for (const std::string& work : health.work) heartbeat.add_work(work);
-    const std::scoped_lock lock(mutex_);
+    lock.lock();
     heartbeat.set_store(id_);
-    heartbeat.set_revision(revision_);
     if (link_ != nullptr) link_->Send(heartbeat);
   }
 
@@ -181,6 +189,35 @@ class StoreDaemon {
       for (const auto& [address, peer] : peers_) peers.push_back(peer);
       lock.unlock();
       store_.Heal(peers);
+    }
+  }
+
+  // Requires the mutex. While a store is away, nobody knows which copies it has.
+  bool OrphansDue() const { return all_up_ && roster_ != roster_checked_; }
+
+  void KeepOrphans() {
+    std::string complaint;
+    for (std::unique_lock lock(mutex_); !stopping_; lock.lock()) {
+      changed_.wait(lock, [this] { return stopping_ || OrphansDue(); });
+      if (stopping_) return;
+      const std::string roster = roster_;
+      const std::vector<Colleague> colleagues = colleagues_;
+      const std::set<std::uint64_t> fed = fed_volumes_;
+      lock.unlock();
+      const Status copied = CopyOrphans(store_, colleagues, [&](const HistoryKey& key) {
+        return key.cluster == cluster_.load() && fed.contains(key.volume.value);
+      });
+      if (!copied) {
+        if (std::exchange(complaint, copied.error().message()) != complaint) {
+          Log(LogLevel::kWarning, "some history has too few copies: {}", complaint);
+        }
+        Rest(kHealPeriod);
+        continue;
+      }
+      lock.lock();
+      roster_checked_ = roster;
+      lock.unlock();
+      SendHeartbeat();
     }
   }
 
@@ -248,17 +285,30 @@ class StoreDaemon {
       }
     }
     confirm_period_ = confirm_period;
-    {
-      const std::scoped_lock lock(mutex_);
-      revision_ = catalog.revision();
-      auto known = std::exchange(peers_, {});
-      for (const v1::StoreRecord& store : catalog.stores()) {
-        if (store.id() == id_) continue;
-        auto& peer = peers_[store.rpc_address()] = known[store.rpc_address()];
-        if (peer == nullptr) peer = ConnectStore(store.rpc_address());
-      }
-    }
+    NoteColleagues(catalog);
     changed_.notify_all();
+  }
+
+  void NoteColleagues(const v1::Catalog& catalog) {
+    const std::scoped_lock lock(mutex_);
+    revision_ = catalog.revision();
+    auto known = std::exchange(peers_, {});
+    colleagues_.clear();
+    roster_.clear();
+    all_up_ = true;
+    for (const v1::StoreRecord& store : catalog.stores()) {
+      colleagues_.push_back({store.id(), store.draining()});
+      roster_ += store.uuid() + (store.draining() ? "-" : "+");
+      if (store.id() == id_) continue;
+      all_up_ = all_up_ && (store.up() || store.draining());
+      auto& peer = peers_[store.rpc_address()] = known[store.rpc_address()];
+      if (peer == nullptr) peer = ConnectStore(store.rpc_address());
+      colleagues_.back().api = peer;
+    }
+    fed_volumes_.clear();
+    for (const v1::VolumeRecord& volume : catalog.volumes()) {
+      if (volume.protect() && volume.removed_ns() == 0) fed_volumes_.insert(volume.id());
+    }
   }
 
   const StoreDaemonOptions& options_;
@@ -280,6 +330,11 @@ class StoreDaemon {
   std::uint32_t id_ = 0;        // Set once, before there is a link.
   std::uint64_t revision_ = 0;  // Of the last catalog.
   std::map<std::string, std::shared_ptr<StoreApi>> peers_;
+  std::vector<Colleague> colleagues_;
+  std::set<std::uint64_t> fed_volumes_;
+  bool all_up_ = false;
+  std::string roster_;          // Changes when the set of stores does.
+  std::string roster_checked_;  // For which the orphans were last looked after.
   std::unique_ptr<StoreLink> link_;
   std::vector<std::thread> threads_;
 };
@@ -287,9 +342,12 @@ class StoreDaemon {
 }  // namespace
 
 Status RunStoreDaemon(const StoreDaemonOptions& options, const std::function<void()>& wait) {
-  ARK_ASSIGN(StoreFolder folder,
-             OpenStoreFolder(options.folder, FolderAccess::kOwn, options.layer_folder));
+  ARK_ASSIGN(StoreFolder folder, OpenStoreFolder(options.folder, FolderAccess::kOwn,
+                                                 {options.layer_folder, options.key_file}));
   folder.options.quota_bytes = options.quota_bytes;
+  if (folder.encrypted) {
+    folder.options.quota_bytes = options.quota_bytes / kSectorBytes * kSealedPayloadBytes;
+  }
   ARK_ASSIGN(const auto store, Store::Load(folder.options));
   ARK_ASSIGN(const auto reactor, EpollReactor::Create());
   StoreDaemon daemon(options, *store, *reactor);

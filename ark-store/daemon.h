@@ -12,6 +12,7 @@ namespace ark {
 struct StoreDaemonOptions {
   std::string folder;
   std::string layer_folder;
+  std::string key_file;
   std::uint64_t quota_bytes = 0;
   std::string name;
   std::string host;

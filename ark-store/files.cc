@@ -102,6 +102,15 @@ class PosixFolder final : public Folder {
     return failure;
   }
 
+  Status Link(const std::vector<NewName>& names) override {
+    for (const auto& [existing, added] : names) {
+      if (linkat(fd_.get(), existing.c_str(), fd_.get(), added.c_str(), 0) != 0) {
+        return Failed("linking ", existing);
+      }
+    }
+    return names.empty() || fsync(fd_.get()) == 0 ? Status() : Failed("syncing ", "");
+  }
+
   Status Remove(const std::string& name) override {
     if (unlinkat(fd_.get(), name.c_str(), 0) != 0 && errno != ENOENT) {
       return Failed("removing ", name);

@@ -40,6 +40,12 @@ class Folder {
   virtual Result<std::shared_ptr<File>> Open(const std::string& name) = 0;
   // Opens the file, making an empty one if there is none. Its name is durable on return.
   virtual Result<std::shared_ptr<File>> Create(const std::string& name) = 0;
+  struct NewName {
+    std::string existing;
+    std::string added;
+  };
+  // Gives files second names, which are durable on return.
+  virtual Status Link(const std::vector<NewName>& names) = 0;
   // A power cut may undo it.
   virtual Status Remove(const std::string& name) = 0;
   virtual Result<FolderSpace> Space() = 0;

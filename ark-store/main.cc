@@ -33,6 +33,7 @@ int Main(int argc, char** argv) {
   app.set_version_flag("--version", "ark-store " ARK_VERSION);
   app.add_option("--data", options.folder, "The store's folder; made if missing")->required();
   app.add_option("--layers", options.layer_folder, "Another folder, for merged layers");
+  app.add_option("--key-file", options.key_file, "Encrypts a new store; see 'ark key create'");
   app.add_option("--store-size", quota, "The most that history may take, such as 500G");
   app.add_option("--name", options.name, "Unique in the cluster")->capture_default_str();
   app.add_option("--host", options.host, "The machine's name")->capture_default_str();
@@ -56,7 +57,7 @@ int Main(int argc, char** argv) {
   if (options.data_address.empty()) {
     options.data_address = options.rpc_address.substr(0, options.rpc_address.rfind(':')) + ":0";
   }
-  for (std::string* path : {&options.folder, &options.layer_folder}) {
+  for (std::string* path : {&options.folder, &options.layer_folder, &options.key_file}) {
     if (!path->empty()) *path = std::filesystem::absolute(*path);
   }
   InitDaemon(options.name);

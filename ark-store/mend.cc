@@ -173,8 +173,8 @@ class HistoryCopier {
     }
   }
 
-  // The peer goes on appending and merging, so each pass fetches what is new since the last, and the
-  // one that counts is a short one.
+  // The peer goes on appending and merging, so each pass fetches what is new since the last, and
+  // the one that counts is a short one.
   Status Run() {
     const spb::Manifest mine = history_.Snapshot().manifest;
     Result<spb::Manifest> copy;
@@ -202,8 +202,8 @@ class HistoryCopier {
               [](const auto& a, const auto& b) { return a.number() < b.number(); });
     std::uint64_t bytes = 0;
     for (const spb::TableInfo& info : tables) {
- if (!copied_.contains(info.number())) bytes += info.file_bytes();
-}
+      if (!copied_.contains(info.number())) bytes += info.file_bytes();
+    }
     ARK_TRY(history_.shelf().Admit(bytes));
     std::uint64_t last = 0;
     std::uint64_t first_output = 0;
@@ -230,6 +230,7 @@ class HistoryCopier {
       Discard(copied_.extract(known).mapped());
     }
     info.set_number(history_.ReserveTableNumber());
+    info.clear_origin();
     info.set_in_layer_folder(info.layer() && history_.shelf().has_layer_folder());
     if (const Status copied = CopyTable(history_, peer_, context_, source, info); !copied) {
       Discard(info);
@@ -344,7 +345,9 @@ void FetchPast(VolumeHistory& history, const MendContext& context) {
       const Status copied = HistoryCopier(history, *peer, context).Run();
       // If the peer goes on lacking points, both histories are worth keeping as they are.
       const bool failed = !copied && !copied.Is(ErrorCode::kStale);
-      history.SetTrouble(Concern::kDamage, failed ? "its past cannot be copied yet: " + copied.error().message() : "");
+      history.SetTrouble(
+          Concern::kDamage,
+          failed ? "its past cannot be copied yet: " + copied.error().message() : "");
       if (copied) return;
       settled = settled && !failed && Duration(mine.age()) > kPastPatience;
     }
@@ -411,9 +414,9 @@ void HealHistory(VolumeHistory& history, const MendContext& context) {
   }
 }
 
-std::shared_ptr<VolumeHistory> RecreateHistory(Shelf& shelf, const HistoryKey& key,
-                                               const MendContext& context) {
-  if (shelf.read_only()) return nullptr;
+Result<std::shared_ptr<VolumeHistory>> RecreateHistory(Shelf& shelf, const HistoryKey& key,
+                                                       const MendContext& context) {
+  if (shelf.read_only()) return Error(ErrorCode::kReadOnly, "the store was opened read-only");
   // Its old tables are all that is left here, and stay until the copy is complete.
   std::uint64_t highest = 0;
   std::vector<std::pair<Folder*, std::string>> old_tables;
@@ -426,7 +429,7 @@ std::shared_ptr<VolumeHistory> RecreateHistory(Shelf& shelf, const HistoryKey& k
     }
   }
   auto history = std::make_shared<VolumeHistory>(shelf, key, highest + 1);
-  if (!CopyFromAnyPeer(*history, context)) return nullptr;
+  ARK_TRY(CopyFromAnyPeer(*history, context));
   for (const auto& [folder, name] : old_tables) (void)folder->Remove(name);
   return history;
 }

@@ -25,8 +25,8 @@ void VerifyHistory(VolumeHistory& history, const MendContext& context, spb::Veri
 // it is suspect or its turn has come.
 void HealHistory(VolumeHistory& history, const MendContext& context);
 
-// Makes a history whose manifest is lost anew from a peer's, or returns null.
-std::shared_ptr<VolumeHistory> RecreateHistory(Shelf& shelf, const HistoryKey& key,
-                                               const MendContext& context);
+// Makes a history whose manifest is lost anew from a peer's.
+Result<std::shared_ptr<VolumeHistory>> RecreateHistory(Shelf& shelf, const HistoryKey& key,
+                                                       const MendContext& context);
 
 }  // namespace ark

@@ -107,7 +107,8 @@ void Publish(spb::Manifest& manifest, const spb::Merge& merge, const spb::TableI
   const auto redundant = [&](const spb::TableInfo& table) {
     const Stamp highest = FromMessage(table.highest());
     return table.number() < merge.first_output() && highest <= through &&
-           (highest > after || !table.layer()) && table.end_offset() <= merge.next_offset();
+           (highest > after || !(table.layer() || table.inherited())) &&
+           table.end_offset() <= merge.next_offset();
   };
   tables.erase(std::remove_if(tables.begin(), tables.end(), redundant), tables.end());
   if (part.layer()) *tables.Add() = part;

@@ -5,15 +5,18 @@ manifest_pb = custom_target(
 )
 
 # All of the logic, without gRPC: the daemon, the simulator and `ark --store-dir` share it.
-store_needs = [store_messages_dep, wire_dep]
+store_needs = [store_messages_dep, wire_dep, dependency('libsodium')]
 store_dep = declare_dependency(
   sources: manifest_pb[1],
   dependencies: store_needs,
   link_with: static_library(
     'store',
+    'encryption.cc',
     'files.cc',
+    'inheritance.cc',
     'mend.cc',
     'merge.cc',
+    'orphans.cc',
     'point_server.cc',
     'readings.cc',
     'retention.cc',

@@ -366,8 +366,10 @@ std::optional<spb::Merge> PlanMerge(const spb::Manifest& manifest, const spb::St
   Layers layers;
   Stamp oldest_segment_end = horizon;
   for (const spb::TableInfo& table : manifest.tables()) {
-    const Stamp highest = FromMessage(table.highest());
-    if (table.layer()) {
+    // What was inherited counts as the lowest layer, so it stays shared until much has changed.
+    const Stamp highest = table.inherited() ? Stamp{WriterEpoch(manifest.facts().first_epoch()), 0}
+                                            : FromMessage(table.highest());
+    if (table.layer() || table.inherited()) {
       layers[highest].touched_bytes += table.touched_bytes();
       layers[highest].written_bytes += table.written_bytes();
     } else if (highest > merged) {

@@ -55,6 +55,18 @@ Status Shelf::Admit(std::uint64_t bytes) {
                            folder().PathOf(""), FormatSize(used_bytes_)));
 }
 
+void Shelf::Retain(const std::string& origin, std::uint64_t bytes) {
+  const std::scoped_lock lock(users_mutex_);
+  if (users_[origin]++ == 0) used_bytes_ += bytes;
+}
+
+void Shelf::Release(const std::string& origin, std::uint64_t bytes) {
+  const std::scoped_lock lock(users_mutex_);
+  if (--users_[origin] > 0) return;
+  users_.erase(origin);
+  used_bytes_ -= bytes;
+}
+
 std::string ManifestName(const HistoryKey& key) { return PrefixOf(key) + ".manifest"; }
 
 std::string TableName(const HistoryKey& key, std::uint64_t number) {

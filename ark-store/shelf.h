@@ -2,7 +2,9 @@
 
 #include <atomic>
 #include <cstdint>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 
@@ -47,6 +49,9 @@ class Shelf {
   bool tight() const { return Room() < 8 * segment_bytes(); }
   // A history's files went from one total size to another.
   void Account(std::uint64_t before, std::uint64_t after) { used_bytes_ += after - before; }
+  // A history took up a table's file or let it go. One that several share counts once.
+  void Retain(const std::string& origin, std::uint64_t bytes);
+  void Release(const std::string& origin, std::uint64_t bytes);
 
  private:
   std::uint64_t Room() const;
@@ -54,6 +59,8 @@ class Shelf {
   StoreOptions options_;
   std::atomic<std::uint64_t> used_bytes_ = 0;
   std::atomic<std::uint64_t> refused_bytes_ = 1;
+  std::mutex users_mutex_;
+  std::map<std::string, std::size_t> users_;
 };
 
 // A history's files are CLUSTER-VOLUME-LANE.manifest-a, .manifest-b, and .NUMBER.table.

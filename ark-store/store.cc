@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "ark-store/inheritance.h"
 #include "ark-store/mend.h"
 #include "ark-store/merge.h"
 #include "ark-store/retention.h"
@@ -20,6 +21,8 @@ using Concern = VolumeHistory::Concern;
 constexpr std::size_t kIndexItemsMax = 2 * kMiB;
 constexpr std::uint64_t kFetchBytesMax = kMiB;
 constexpr std::size_t kProblemsMax = 20;
+constexpr Duration kUsageWindow = 3600s;
+constexpr Duration kUsageInterval = 10s;
 
 class ViewReader final : public PointReader {
  public:
@@ -115,6 +118,9 @@ Result<std::shared_ptr<VolumeHistory>> Store::Find(const HistoryKey& key) const 
   if (const auto found = unreadable_.find(key); found != unreadable_.end()) {
     return Error(ErrorCode::kCorrupt, found->second.message());
   }
+  if (arriving_.contains(key)) {
+    return Error(ErrorCode::kUnavailable, "this store is still copying that history");
+  }
   return Error(ErrorCode::kNotFound,
                fmt::format("this store has no history of volume {:x}", key.volume.value));
 }
@@ -139,6 +145,9 @@ Result<StreamPosition> Store::Open(const VolumeFacts& facts, std::uint32_t lane)
     history = Find(key);
     if (history.Is(ErrorCode::kNotFound)) {
       ARK_ASSIGN(history, VolumeHistory::Create(shelf_, message, lane));
+      for (const auto& parent : facts.parent_pin.empty() ? HistoryList() : Named()) {
+        if (Inherit(**history, *parent)) break;
+      }
       const std::scoped_lock lock(mutex_);
       histories_.emplace(key, *history);
     }
@@ -175,6 +184,13 @@ Result<spb::QueryReply> Store::Query(const spb::QueryRequest& request) {
   reply.set_capacity_bytes(shelf_.capacity_bytes());
   const std::scoped_lock lock(mutex_);
   for (const auto& [key, error] : unreadable_) reply.add_unreadable(error.message());
+  if (!usage_.empty()) {
+    const auto& [then, used] = usage_.front();
+    const std::chrono::duration<double> passed =
+        std::max<Duration>(shelf_.clock().Now() - then, 1s);
+    reply.set_growth_bytes_per_second(
+        (static_cast<double>(reply.used_bytes()) - static_cast<double>(used)) / passed.count());
+  }
   return reply;
 }
 
@@ -266,7 +282,8 @@ void Store::RecoverUnreadable(const Peers& peers, spb::VerifyReply& report) {
     // Files of a newer format are not damaged, and must be left alone.
     const bool damaged =
         error.code() == ErrorCode::kCorrupt || error.code() == ErrorCode::kNotFound;
-    const auto history = damaged ? RecreateHistory(shelf_, key, {peers, stopping_}) : nullptr;
+    const auto history =
+        damaged ? RecreateHistory(shelf_, key, {peers, stopping_}).value_or(nullptr) : nullptr;
     if (history == nullptr) {
       report.set_lost(report.lost() + 1);
       report.add_findings("a whole history is unreadable: " + error.message());
@@ -278,6 +295,21 @@ void Store::RecoverUnreadable(const Peers& peers, spb::VerifyReply& report) {
     unreadable_.erase(key);
     histories_.emplace(key, history);
   }
+}
+
+Status Store::CopyHistory(const HistoryKey& key, const Peers& peers) {
+  {
+    const std::scoped_lock creating(creation_mutex_);
+    if (!Find(key).Is(ErrorCode::kNotFound)) return {};
+    const std::scoped_lock lock(mutex_);
+    arriving_.insert(key);
+  }
+  const auto history = RecreateHistory(shelf_, key, {peers, stopping_});
+  const std::scoped_lock lock(mutex_);
+  arriving_.erase(key);
+  if (!history) return history.error();
+  histories_.emplace(key, *history);
+  return {};
 }
 
 void Store::Heal(const Peers& peers) {
@@ -298,6 +330,13 @@ void Store::Tick() {
     if (largest == nullptr || history->index_items() > largest->index_items()) largest = history;
   }
   if (items > kIndexItemsMax) (void)largest->Edit(Unchanged, true);
+
+  const BootTime now = shelf_.clock().Now();
+  const std::scoped_lock lock(mutex_);
+  if (usage_.empty() || now - usage_.back().first >= kUsageInterval) {
+    usage_.emplace_back(now, shelf_.used_bytes());
+  }
+  while (now - usage_.front().first > kUsageWindow) usage_.pop_front();
 }
 
 bool Store::MergeStep() {
@@ -334,7 +373,9 @@ StoreHealth Store::Health() const {
   }
   for (const auto& history : Named()) {
     history->Inspect([&](const spb::Manifest& manifest, const spb::StreamState& state) {
-      if (manifest.wants_past() && FromMessage(state.runs(0).last()) == Stamp{}) {
+      const bool fed_from_creation = FromMessage(state.runs(0).first()) == Stamp{} &&
+                                     FromMessage(state.runs(0).last()) != Stamp{};
+      if (manifest.wants_past() && !fed_from_creation) {
         health.work.push_back(fmt::format("fetching the past of '{}'", manifest.facts().name()));
       }
     });

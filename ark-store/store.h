@@ -1,9 +1,11 @@
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -67,6 +69,8 @@ class Store final : public StoreApi {
   // Mends or rebuilds, from the other stores, histories that need it, and checks those whose turn
   // it is. It may take long.
   void Heal(const Peers& peers);
+  // Takes a copy of a history that this store lacks. It may take long.
+  Status CopyHistory(const HistoryKey& key, const Peers& peers);
   // Saves what is only in memory, before stopping.
   void Flush();
   // Makes long calls return early.
@@ -95,6 +99,8 @@ class Store final : public StoreApi {
   mutable std::mutex mutex_;
   std::map<HistoryKey, std::shared_ptr<VolumeHistory>> histories_;
   std::map<HistoryKey, Error> unreadable_;
+  std::set<HistoryKey> arriving_;
+  std::deque<std::pair<BootTime, std::uint64_t>> usage_;  // Of the last hour, oldest first.
 };
 
 }  // namespace ark

@@ -224,6 +224,7 @@ Status Table::Find(ByteRange range, PageCache& cache, std::vector<Entry>& found)
       cache.page = page;
     }
     for (const Entry& entry : in_memory_ ? PageOf(entries_, page) : cache.entries) {
+      if (info_.inherited() && entry.stamp > highest_) continue;
       if (entry.range.Overlaps(range)) found.push_back(entry);
     }
   }

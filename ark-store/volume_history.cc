@@ -57,6 +57,10 @@ std::string Identify(std::uint64_t serial, std::span<const ParsedBatch> batches)
   return out.Take();
 }
 
+std::string OriginOf(const HistoryKey& key, const spb::TableInfo& info) {
+  return info.origin().empty() ? TableName(key, info.number()) : info.origin();
+}
+
 }  // namespace
 
 std::shared_ptr<const Table> OpenTable(const Shelf& shelf, const HistoryKey& key,
@@ -80,6 +84,13 @@ VolumeHistory::VolumeHistory(Shelf& shelf, const HistoryKey& key, std::uint64_t 
       written_at_(aged_at_),
       ticks_saved_at_(aged_at_) {
   manifest_.set_next_number(next_number);
+}
+
+VolumeHistory::~VolumeHistory() {
+  shelf_.Account(accounted_bytes_, 0);
+  for (const auto& [number, table] : tables_) {
+    shelf_.Release(OriginOf(key_, table->info()), table->info().file_bytes());
+  }
 }
 
 Result<std::shared_ptr<VolumeHistory>> VolumeHistory::Create(Shelf& shelf, const spb::Facts& facts,
@@ -150,15 +161,17 @@ void VolumeHistory::Adopt(spb::Manifest next) {
   auto dropped = std::exchange(tables_, {});
   table_bytes_ = 0;
   for (const spb::TableInfo& info : next.tables()) {
-    table_bytes_ += info.file_bytes();
+    if (info.origin().empty()) table_bytes_ += info.file_bytes();
     if (auto kept = dropped.extract(info.number())) {
       tables_.insert(std::move(kept));
     } else {
       tables_.emplace(info.number(), OpenTable(shelf_, key_, info));
+      shelf_.Retain(OriginOf(key_, info), info.file_bytes());
     }
   }
   // A file that stays behind is swept up at the next start.
   for (const auto& [number, table] : dropped) {
+    shelf_.Release(OriginOf(key_, table->info()), table->info().file_bytes());
     (void)shelf_.folder(table->info().in_layer_folder()).Remove(TableName(key_, number));
   }
   if (const auto old = manifest_.open_segment(); old > 0 && old != next.open_segment()) {
@@ -175,7 +188,7 @@ void VolumeHistory::Adopt(spb::Manifest next) {
 }
 
 void VolumeHistory::Account() {
-  const std::uint64_t bytes = table_bytes_ + (segment_ ? segment_->bytes() : 0);
+  const std::uint64_t bytes = segment_ ? segment_->bytes() : 0;
   shelf_.Account(std::exchange(accounted_bytes_, bytes), bytes);
 }
 
@@ -273,6 +286,10 @@ Status VolumeHistory::Learn(const spb::Facts& facts) {
   Confirm(facts);
   const spb::Facts& known = manifest_.facts();
   if (facts.revision() < known.revision() || known.removed() != 0) return {};
+  // A staged volume is not listed and expires early, so no request may make one of a published one.
+  if (facts.staged() && !known.staged()) return {};
+  // Nor may it change how the history is to be read.
+  if (facts.lanes() != known.lanes() || facts.restored() != known.restored()) return {};
   if (facts.name() == known.name() && facts.policy() == known.policy() && facts.removed() == 0 &&
       facts.staged() == known.staged()) {
     *manifest_.mutable_facts() = facts;
@@ -308,8 +325,8 @@ TableList VolumeHistory::Tables() {
   tables.reserve(tables_.size() + 1);
   for (const auto& [number, table] : tables_) tables.push_back(table);
   if (segment_ && segment_->has_file()) {
- tables.push_back(segment_->Snapshot(FromMessage(state_.position().head())));
-}
+    tables.push_back(segment_->Snapshot(FromMessage(state_.position().head())));
+  }
   return tables;
 }
 
@@ -320,7 +337,7 @@ spb::History VolumeHistory::Describe(const spb::QueryRequest& request) {
   // A moment that was once offered for this volume should still be after a crash.
   if (!request.name().empty()) (void)SaveTicks();
   Summarize(manifest_, state_, request.with_activity(), history);
-  history.set_stored_bytes(accounted_bytes_);
+  history.set_stored_bytes(table_bytes_ + accounted_bytes_);
   if (segment_ && segment_->damage()) {
     history.set_damage(fmt::format("what follows {} is unreadable: {}",
                                    FormatTime(WallTimeOf(state_.position().time())),

@@ -41,7 +41,7 @@ class VolumeHistory {
   VolumeHistory(Shelf& shelf, const HistoryKey& key, std::uint64_t next_number = 1);
   VolumeHistory(const VolumeHistory&) = delete;
   VolumeHistory& operator=(const VolumeHistory&) = delete;
-  ~VolumeHistory() { shelf_.Account(accounted_bytes_, 0); }
+  ~VolumeHistory();
 
   const HistoryKey& key() const { return key_; }
   Shelf& shelf() const { return shelf_; }
@@ -125,8 +125,8 @@ class VolumeHistory {
   BootTime ticks_saved_at_;
   BootTime merge_failed_at_;
   std::int64_t saved_age_ = 0;
-  std::uint64_t table_bytes_ = 0;
-  std::uint64_t accounted_bytes_ = 0;
+  std::uint64_t table_bytes_ = 0;      // Without those that are shared with a parent.
+  std::uint64_t accounted_bytes_ = 0;  // Of the open segment.
   std::map<Concern, std::string> troubles_;
 };
 

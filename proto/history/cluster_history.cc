@@ -30,7 +30,9 @@ VolumeFacts FactsOf(const v1::VolumeRecord& record, ClusterId cluster, WallTime 
           .lanes = static_cast<std::uint32_t>(std::max(record.lanes_size(), 1)),
           .removed = WallTime(Duration(record.removed_ns())),
           .staged = !record.staged_for().empty(),
-          .restored = record.has_parent()};
+          .restored = record.has_parent(),
+          .parent_pin = record.parent().pin(),
+          .first_epoch = WriterEpoch(record.parent().first_epoch())};
 }
 
 Result<ClusterHistory> LocateHistory(ManagerClient& manager, const std::string& name) {

@@ -89,7 +89,10 @@ Result<PointDescriptor> ResolveSnapshot(const Survey& survey, const PointName& n
 
 Error RefuseTwice(const Survey& survey, WallTime time, const std::string& readings) {
   return RefuseTime(TimelineOf(survey.volumes), time)
-      .While(fmt::format("the clock showed {} twice, at {}", FormatTime(time), readings));
+      .While(fmt::format(
+          "the clock showed {} twice, at {} ('ark snapshot create --at WHEN --reading N' "
+          "names either)",
+          FormatTime(time), readings));
 }
 
 // The survey must have asked for readings at `time`.
@@ -264,6 +267,7 @@ Result<Timeline> HistoryClient::GetTimeline(const std::string& name, const Live&
   query.set_with_activity(true);
   ARK_ASSIGN(const Survey survey, TakeSurvey(stores_, remote_, query));
   Timeline timeline = TimelineOf(survey.volumes);
+  timeline.full_in = survey.full_in;
   timeline.warnings.insert(timeline.warnings.end(), survey.silent.begin(), survey.silent.end());
   return timeline;
 }
@@ -287,10 +291,20 @@ Result<PointDescriptor> HistoryClient::Resolve(const PointName& point, const Liv
   }
   ARK_ASSIGN(const SurveyedVolume* volume, NewestVolume(survey, live));
   ARK_ASSIGN(PointDescriptor latest, ResolveLatest(*volume));
-  if (latest.lanes.size() == 1) return latest;
-  // Lanes are not equally far: take all of them at the time of the slowest.
-  return Resolve({.volume = point.volume, .kind = PointName::Kind::kTime, .time = latest.time},
-                 live);
+  if (std::ranges::all_of(latest.lanes, [&](const PointLane& lane) {
+        return lane.stamp == latest.lanes.front().stamp;
+      })) {
+    return latest;
+  }
+  // Lanes are not equally far: take the last moment that all of them hold.
+  const Timeline common = TimelineOf({volume, 1});
+  time = WallTime::min();
+  for (const TimeRange& range : common.ranges) {
+    if (range.from <= latest.time) time = std::max(time, std::min(range.to, latest.time));
+  }
+  for (const TimelinePoint& kept : common.points) time = std::max(time, kept.at);
+  if (time == WallTime::min()) time = latest.time;
+  return Resolve({.volume = point.volume, .kind = PointName::Kind::kTime, .time = time}, live);
 }
 
 Status HistoryClient::WaitForStamp(const VolumeFacts& live, Stamp stamp, Duration limit,

@@ -30,7 +30,9 @@ VolumeFacts FromMessage(const spb::Facts& facts) {
           .lanes = facts.lanes(),
           .removed = WallTimeOf(facts.removed()),
           .staged = facts.staged(),
-          .restored = facts.restored()};
+          .restored = facts.restored(),
+          .parent_pin = facts.parent_pin(),
+          .first_epoch = WriterEpoch(facts.first_epoch())};
 }
 
 spb::Facts ToMessage(const VolumeFacts& facts) {
@@ -49,6 +51,8 @@ spb::Facts ToMessage(const VolumeFacts& facts) {
   message.set_removed(NanosOf(facts.removed));
   message.set_staged(facts.staged);
   message.set_restored(facts.restored);
+  message.set_parent_pin(facts.parent_pin);
+  message.set_first_epoch(facts.first_epoch.value);
   return message;
 }
 

@@ -44,6 +44,9 @@ struct VolumeFacts {
   WallTime removed{};              // Zero while it exists.
   bool staged = false;             // Its name is made up: it is still being imported.
   bool restored = false;           // It was never empty, so its history's stamp zero is no point.
+  // If restored: the pin of its point, and the epoch in which a history that shares it starts.
+  std::string parent_pin{};
+  WriterEpoch first_epoch{};
 };
 
 // Where a history stands.

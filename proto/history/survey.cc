@@ -8,15 +8,26 @@
 #include <set>
 
 #include "base/text/times.h"
+#include "proto/history/group_timeline.h"
 
 namespace ark {
 namespace {
 
 using Ranges = std::vector<TimeRange>;
 
+constexpr Duration kForecastMax = std::chrono::years(10);
+
 void Add(Survey& survey, StoreApi& store, spb::QueryReply reply) {
   survey.all_have_unreadable = survey.all_have_unreadable && !reply.unreadable().empty();
   for (const std::string& text : reply.unreadable()) survey.unreadable.push_back(text);
+  if (!reply.histories().empty() && reply.growth_bytes_per_second() > 0) {
+    const auto room = static_cast<double>(reply.capacity_bytes() -
+                                          std::min(reply.capacity_bytes(), reply.used_bytes()));
+    const std::chrono::duration<double> left(room / reply.growth_bytes_per_second());
+    if (left < survey.full_in.value_or(kForecastMax)) {
+      survey.full_in = std::chrono::duration_cast<Duration>(left);
+    }
+  }
   for (spb::History& history : *reply.mutable_histories()) {
     const spb::Facts& facts = history.facts();
     if (facts.lanes() > kLanesMax || history.lane() >= facts.lanes()) continue;
@@ -271,6 +282,40 @@ Timeline TimelineOf(std::span<const SurveyedVolume> volumes) {
   std::ranges::stable_sort(timeline.activity, {},
                            [](const auto& bucket) { return bucket.time.from; });
   return timeline;
+}
+
+Timeline GroupTimeline(const std::string& group, std::span<const Timeline> disks) {
+  Timeline all{.name = group, .ranges = disks.front().ranges, .newest = WallTime::max()};
+  std::vector<TimelineGap> gaps;
+  PointSet points;
+  for (const Timeline& disk : disks) {
+    all.ranges = Intersect(all.ranges, disk.ranges);
+    all.stored_bytes += disk.stored_bytes;
+    all.newest = std::min(all.newest, disk.newest);
+    all.activity.insert(all.activity.end(), disk.activity.begin(), disk.activity.end());
+    all.warnings.insert(all.warnings.end(), disk.warnings.begin(), disk.warnings.end());
+    for (const TimelineGap& gap : disk.gaps) {
+      gaps.push_back({gap.from, gap.to, fmt::format("{}: {}", disk.name, gap.reason)});
+    }
+    for (const TimelinePoint& point : disk.points) {
+      // A disk that has a range there needs no point of its own, unless the point goes by a name.
+      const auto has_it = [&](const Timeline& other) {
+        return (point.snapshot.empty() &&
+                !Intersect(other.ranges, {{point.at, point.at}}).empty()) ||
+               std::ranges::any_of(other.points, [&](const TimelinePoint& theirs) {
+                 return theirs.at == point.at && theirs.snapshot == point.snapshot;
+               });
+      };
+      if (std::ranges::all_of(disks, has_it)) {
+        points.emplace(std::pair(point.at, point.snapshot), point.tier);
+      }
+    }
+  }
+  for (const auto& [point, tier] : points) all.points.push_back({point.first, tier, point.second});
+  std::ranges::sort(gaps, {}, &TimelineGap::from);
+  all.gaps = GapsOutside(all.ranges, gaps);
+  std::ranges::stable_sort(all.activity, {}, [](const auto& bucket) { return bucket.time.from; });
+  return all;
 }
 
 Error RefuseTime(const Timeline& timeline, WallTime time) {

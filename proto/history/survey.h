@@ -36,6 +36,7 @@ struct Survey {
   std::vector<SurveyedVolume> volumes;  // Oldest first.
   std::vector<std::string> silent;      // Why each store that did not answer did not.
   std::vector<std::string> unreadable;
+  std::optional<Duration> full_in;  // Of the stores that hold any of the volumes.
   bool all_have_unreadable = true;
 };
 

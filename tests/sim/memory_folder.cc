@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 
 #include "base/codec.h"
 #include "base/units.h"
@@ -125,6 +126,16 @@ Result<std::shared_ptr<File>> MemoryFolder::Create(const std::string& name) {
   return Open(name);
 }
 
+Status MemoryFolder::Link(const std::vector<NewName>& names) {
+  for (const auto& [existing, added] : names) {
+    ARK_TRY(Open(existing));
+    ARK_TRY(Change());
+    files_.emplace(added, files_.at(existing));
+    removed_.clear();
+  }
+  return {};
+}
+
 Status MemoryFolder::Remove(const std::string& name) {
   ARK_TRY(Change());
   if (auto file = files_.extract(name)) removed_.insert(std::move(file));
@@ -145,7 +156,10 @@ void MemoryFolder::CutPower(std::mt19937_64& random) {
 
 std::uint64_t MemoryFolder::used_bytes() const {
   std::uint64_t bytes = 0;
-  for (const auto& [name, file] : files_) bytes += file->bytes().size();
+  std::set<const MemoryFile*> seen;
+  for (const auto& [name, file] : files_) {
+    if (seen.insert(file.get()).second) bytes += file->bytes().size();
+  }
   return bytes;
 }
 

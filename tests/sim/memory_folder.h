@@ -21,6 +21,7 @@ class MemoryFolder final : public Folder {
   Result<std::vector<std::string>> List() override;
   Result<std::shared_ptr<File>> Open(const std::string& name) override;
   Result<std::shared_ptr<File>> Create(const std::string& name) override;
+  Status Link(const std::vector<NewName>& names) override;
   Status Remove(const std::string& name) override;
   Result<FolderSpace> Space() override;
 

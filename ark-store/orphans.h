@@ -1,0 +1,26 @@
+#pragma once
+
+// Keeps two copies of the histories that no agent feeds: those of removed and unprotected volumes,
+// and those that came with a store of another cluster. The manager gives these no homes, so each
+// store works out from the others' answers whether it is the one to make a copy.
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "ark-store/store.h"
+
+namespace ark {
+
+struct Colleague {
+  std::uint32_t id = 0;
+  bool draining = false;
+  std::shared_ptr<StoreApi> api{};  // Null for this store.
+};
+
+// `stores` includes this one. It may take long. After a failure, call it again.
+Status CopyOrphans(Store& store, const std::vector<Colleague>& stores,
+                   const std::function<bool(const HistoryKey&)>& is_fed);
+
+}  // namespace ark

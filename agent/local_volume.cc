@@ -34,11 +34,14 @@ void LocalVolume::Update(const v1::VolumeRecord& record) {
   } else {
     if (!protector_) {
       protector_ = std::make_shared<Protector>(host_.reactor, host_.wall, host_.budget,
-                                               static_cast<Surroundings&>(*this));
+                                               static_cast<Surroundings&>(*this),
+                                               std::max(record.lanes_size(), 1));
     }
-    std::vector<StoreId> homes;
-    if (record.lanes_size() > 0) {
-      for (const std::uint32_t store : record.lanes(0).stores()) homes.emplace_back(store);
+    std::vector<LaneHome> homes;
+    for (int lane = 0; lane < record.lanes_size(); ++lane) {
+      for (const std::uint32_t store : record.lanes(lane).stores()) {
+        homes.push_back({static_cast<std::uint32_t>(lane), StoreId(store)});
+      }
     }
     protector_->NoteEpoch(WriterEpoch(record.writer_epoch()));
     protector_->SetHomes(homes);
@@ -86,15 +89,15 @@ Task<Result<StreamPosition>> LocalVolume::CallStore(StoreId store, Call call) {
   co_return reply.error().While(target.record.name());
 }
 
-Task<Result<StreamPosition>> LocalVolume::OpenHistory(StoreId store) {
-  return CallStore(store, [facts = FactsOf(record_, host_.cluster->map().cluster, {})](
-                              StoreApi& api) { return api.Open(facts, 0); });
+Task<Result<StreamPosition>> LocalVolume::OpenHistory(LaneHome home) {
+  return CallStore(home.store, [home, facts = FactsOf(record_, host_.cluster->map().cluster, {})](
+                                   StoreApi& api) { return api.Open(facts, home.lane); });
 }
 
-Task<Result<StreamPosition>> LocalVolume::Append(StoreId store, std::uint64_t serial,
+Task<Result<StreamPosition>> LocalVolume::Append(LaneHome home, std::uint64_t serial,
                                                  std::vector<SharedBatch> batches) {
-  const HistoryKey key{.cluster = host_.cluster->map().cluster, .volume = id()};
-  return CallStore(store, [key, serial, batches = std::move(batches)](StoreApi& api) {
+  const HistoryKey key{.cluster = host_.cluster->map().cluster, .volume = id(), .lane = home.lane};
+  return CallStore(home.store, [key, serial, batches = std::move(batches)](StoreApi& api) {
     if (batches.size() == 1) return api.Append(key, serial, std::span(batches[0].get(), 1));
     std::vector<std::string> copies;
     copies.reserve(batches.size());

@@ -39,8 +39,8 @@ class LocalVolume final : private Surroundings {
     bool bulk;
   };
 
-  Task<Result<StreamPosition>> OpenHistory(StoreId store) override;
-  Task<Result<StreamPosition>> Append(StoreId store, std::uint64_t serial,
+  Task<Result<StreamPosition>> OpenHistory(LaneHome home) override;
+  Task<Result<StreamPosition>> Append(LaneHome home, std::uint64_t serial,
                                       std::vector<SharedBatch> batches) override;
   std::unique_ptr<BlockDevice> OpenDisk(std::uint64_t size) override;
   Task<Result<std::vector<ByteRange>>> AskWriter(Stamp since) override;

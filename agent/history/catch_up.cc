@@ -16,11 +16,15 @@ constexpr std::uint32_t kResumeMagic = 0x554b5241;  // "ARKU"
 constexpr std::uint32_t kResumeVersion = 1;
 
 struct Copy {
-  Copy(ByteRange where) : range(where), data(Buffer::Allocate(where.length)) {}
   ByteRange range;
-  Buffer data;
-  MemorySink sink{range.offset, data.bytes()};
+  Buffer data{};
 };
+
+Task<Status> ReadCopy(Source& source, BlockDevice& disk, Stamp head, Copy& copy) {
+  const Stamp finished = source.feed().tail()->stamp;
+  ARK_CO_ASSIGN(copy.data, co_await source.reads().Read(disk, copy.range, head, finished));
+  co_return Status();
+}
 
 // As runs of data and of zeros, so that holes stay holes.
 void AddCopy(const Copy& copy, Stamp head, BatchBuilder& batch) {
@@ -41,9 +45,20 @@ void AddCopy(const Copy& copy, Stamp head, BatchBuilder& batch) {
   }
 }
 
+void AddLaneShare(ByteRange range, std::uint32_t lane, std::uint32_t lanes, RangeSet& set) {
+  if (lanes == 1) return set.Add(range);
+  for (std::uint64_t at = NextInLane(range.offset, lane, lanes); at < range.end();) {
+    const std::uint64_t end = std::min(range.end(), RoundUp(at + 1, kLaneStripeBytes));
+    set.Add({at, end - at});
+    at = NextInLane(end, lane, lanes);
+  }
+}
+
 }  // namespace
 
-Task<Result<RangeSet>> FindChanges(Surroundings& surroundings, Stamp since, std::uint64_t size) {
+Task<Result<RangeSet>> FindChanges(const Source& source, std::uint32_t lane, Stamp since,
+                                   std::uint64_t size) {
+  Surroundings& surroundings = source.surroundings();
   Result<std::vector<ByteRange>> ranges = co_await surroundings.AskWriter(since);
   if (!ranges) {
     const std::unique_ptr<BlockDevice> disk = surroundings.OpenDisk(size);
@@ -51,21 +66,22 @@ Task<Result<RangeSet>> FindChanges(Surroundings& surroundings, Stamp since, std:
   }
   if (!ranges) co_return ranges.error().While("finding what changed");
   RangeSet changes;
-  for (const ByteRange& range : *ranges) changes.Add(range);
+  for (const ByteRange& range : *ranges) AddLaneShare(range, lane, source.feed().lanes(), changes);
   changes.Clip({0, size});
   co_return changes;
 }
 
-Task<Status> CopySome(BlockDevice& disk, RangeSet& dirty, Stamp head, BatchBuilder& batch) {
+Task<Status> CopySome(Source& source, BlockDevice& disk, RangeSet& dirty, Stamp head,
+                      BatchBuilder& batch) {
   std::deque<Copy> copies;
   TaskWindow reads(kReadsMax);
   for (std::uint64_t bytes = 0;
        bytes < kRoundBytes && copies.size() < kRoundRangesMax && !dirty.empty();) {
     const bool healthy = co_await reads.Room();
     if (!healthy) break;
-    Copy& copy = copies.emplace_back(dirty.TakeFirst(kMiB));
+    Copy& copy = copies.emplace_back(Copy{dirty.TakeFirst(kMiB)});
     bytes += copy.range.length;
-    reads.Add(disk.Read(copy.range, copy.sink));
+    reads.Add(ReadCopy(source, disk, head, copy));
   }
   const Status read = co_await reads.Finish();
   for (const Copy& copy : copies) {

@@ -9,12 +9,14 @@
 
 namespace ark {
 
-// Covers every change after `since` within `size` bytes: exactly while its writer lives and
-// remembers, and otherwise by whole shards.
-Task<Result<RangeSet>> FindChanges(Surroundings& surroundings, Stamp since, std::uint64_t size);
+// Covers every change after `since` within `size` bytes of the lane: exactly while its writer lives
+// and remembers, and otherwise by whole shards.
+Task<Result<RangeSet>> FindChanges(const Source& source, std::uint32_t lane, Stamp since,
+                                   std::uint64_t size);
 
 // Takes a few MiB from the start of `dirty`, reads them from the disk, and adds them as copies.
-Task<Status> CopySome(BlockDevice& disk, RangeSet& dirty, Stamp head, BatchBuilder& batch);
+Task<Status> CopySome(Source& source, BlockDevice& disk, RangeSet& dirty, Stamp head,
+                      BatchBuilder& batch);
 
 // What a store keeps of a catch-up's progress: outside the hull of `dirty`, it is up to date.
 std::string EncodeResume(const RangeSet& dirty);

@@ -19,13 +19,16 @@ constexpr std::uint64_t kVolumesPerBudget = 4;
 
 }  // namespace
 
-void Feed::Append(std::string batch, const Place& to) {
-  batch.shrink_to_fit();
-  const std::size_t bytes = batch.size();
-  Push({.from = *tail_,
-        .bytes = bytes,
-        .batch = std::make_shared<const std::string>(std::move(batch))},
-       to);
+void Feed::Append(std::vector<std::string> batches, const Place& to) {
+  Entry entry{.from = *tail_};
+  for (std::string& batch : batches) {
+    batch.shrink_to_fit();
+    const std::size_t bytes = batch.size();
+    entry.bytes += bytes;
+    entry.parts.push_back(
+        {.bytes = bytes, .batch = std::make_shared<const std::string>(std::move(batch))});
+  }
+  Push(std::move(entry), to);
 }
 
 void Feed::Jump(const Place& to, const char* reason) { Push({.from = to, .reason = reason}, to); }
@@ -63,13 +66,16 @@ Status Feed::Spill(Entry& entry) {
     unlink(path.c_str());
     spool_origin_ = entry.position;
   }
-  if (pwrite(spool_.get(), entry.batch->data(), entry.bytes,
-             static_cast<off_t>(entry.position - spool_origin_)) !=
-      static_cast<ssize_t>(entry.bytes)) {
-    return Error(ErrorCode::kIo, "the spool cannot be written");
+  auto position = static_cast<off_t>(entry.position - spool_origin_);
+  for (Part& part : entry.parts) {
+    const auto bytes = static_cast<ssize_t>(part.bytes);
+    if (pwrite(spool_.get(), part.batch->data(), part.bytes, position) != bytes) {
+      return Error(ErrorCode::kIo, "the spool cannot be written");
+    }
+    position += bytes;
+    part.crc32c = Crc32c(AsBytes(*part.batch));
+    part.batch.reset();
   }
-  entry.crc32c = Crc32c(AsBytes(*entry.batch));
-  entry.batch.reset();
   budget_.memory_bytes -= entry.bytes;
   budget_.spool_bytes += entry.bytes;
   return {};
@@ -89,13 +95,15 @@ void Feed::DropBefore(std::uint64_t number) {
   }
 }
 
-Result<SharedBatch> Feed::Load(std::uint64_t number) const {
+Result<SharedBatch> Feed::Load(std::uint64_t number, std::uint32_t lane) const {
   const Entry& entry = at(number);
-  if (entry.batch) return entry.batch;
-  std::string batch(entry.bytes, '\0');
-  if (pread(spool_.get(), batch.data(), batch.size(),
-            static_cast<off_t>(entry.position - spool_origin_)) < 0 ||
-      Crc32c(AsBytes(batch)) != entry.crc32c) {
+  const Part& part = entry.parts[lane];
+  if (part.batch) return part.batch;
+  std::uint64_t position = entry.position - spool_origin_;
+  for (std::uint32_t earlier = 0; earlier < lane; ++earlier) position += entry.parts[earlier].bytes;
+  std::string batch(part.bytes, '\0');
+  if (pread(spool_.get(), batch.data(), batch.size(), static_cast<off_t>(position)) < 0 ||
+      Crc32c(AsBytes(batch)) != part.crc32c) {
     return Error(ErrorCode::kCorrupt, "the spool is damaged");
   }
   return std::make_shared<const std::string>(std::move(batch));

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "base/clock.h"
 #include "base/fd.h"
@@ -38,28 +39,34 @@ struct FeedBudget {
 // a store does not have is found again from the stamps on the disk.
 class Feed {
  public:
+  // One lane's batch.
+  struct Part {
+    std::size_t bytes = 0;
+    std::uint32_t crc32c = 0;  // Once spooled.
+    SharedBatch batch{};       // Until spooled.
+  };
   struct Entry {
     // If that is not where the previous entry ended, changes are missing, for `reason`.
     Place from;
     Place to{};
     const char* reason = nullptr;
-    std::size_t bytes = 0;       // Of its batch; zero if it only marks a place.
+    std::size_t bytes = 0;       // Of its batches; zero if it only marks a place.
     std::uint64_t position = 0;  // The bytes of all batches before it.
-    std::uint32_t crc32c = 0;    // Once spooled.
-    SharedBatch batch{};         // Until spooled.
+    std::vector<Part> parts{};
   };
 
-  explicit Feed(FeedBudget& budget) : budget_(budget) {}
+  Feed(FeedBudget& budget, std::uint32_t lanes) : budget_(budget), lanes_(lanes) {}
   Feed(const Feed&) = delete;
   Feed& operator=(const Feed&) = delete;
   ~Feed() { DropBefore(end()); }
 
-  // The records that lead from the tail to `to`.
-  void Append(std::string batch, const Place& to);
+  // The records that lead from the tail to `to`, as a batch for each lane.
+  void Append(std::vector<std::string> batches, const Place& to);
   // Moves the tail without saying what happened on the way.
   void Jump(const Place& to, const char* reason);
   void DropBefore(std::uint64_t number);
 
+  std::uint32_t lanes() const { return lanes_; }
   std::uint64_t begin() const { return begin_; }
   std::uint64_t end() const { return begin_ + entries_.size(); }
   const Entry& at(std::uint64_t number) const { return entries_[number - begin_]; }
@@ -72,13 +79,14 @@ class Feed {
   std::uint64_t BytesFrom(std::uint64_t number) const {
     return number == end() ? 0 : appended_bytes_ - at(number).position;
   }
-  Result<SharedBatch> Load(std::uint64_t number) const;
+  Result<SharedBatch> Load(std::uint64_t number, std::uint32_t lane) const;
 
  private:
   void Push(Entry entry, const Place& to);
   Status Spill(Entry& entry);
 
   FeedBudget& budget_;
+  std::uint32_t lanes_;
   std::deque<Entry> entries_;
   std::uint64_t begin_ = 0;
   std::uint64_t spilled_ = 0;  // Entries before this one are in the spool.

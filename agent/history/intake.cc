@@ -10,7 +10,6 @@ namespace {
 constexpr Duration kPollInterval = 10ms;
 // Each batch costs every store a flush; its age adds to that of the newest point.
 constexpr Duration kBatchAgeMax = 200ms;
-constexpr std::size_t kBatchBytes = 2 * kMiB;
 
 const char* ReasonFor(RingKind kind) {
   if (kind == RingKind::kOverflowed) return "the agent did not keep up with the writer";
@@ -28,6 +27,7 @@ Intake::Intake(Loop& loop, WallClock& wall, Feed& feed, WriterEpoch epoch, RingM
       epoch_(epoch),
       ring_(std::move(ring)),
       hooks_(std::move(hooks)),
+      batch_(feed.lanes()),
       poll_(loop, [this] { Poll(); }) {
   wall_.Sample();
   era_ = wall_.era();
@@ -114,7 +114,7 @@ WallTime Intake::WallTimeOf(BootTime time) {
 void Intake::Add(const Record& record, Bytes data) {
   if (batch_.empty()) batch_opened_ = loop_.Now();
   batch_.Add(record, data);
-  if (batch_.full() || batch_.data_bytes() >= kBatchBytes) CloseBatch();
+  if (batch_.full()) CloseBatch();
 }
 
 void Intake::CloseBatch() {

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "agent/history/feed.h"
+#include "agent/history/lane_batches.h"
 #include "agent/history/wall_clock.h"
 #include "base/loop.h"
 #include "proto/agent/ring.h"
@@ -55,7 +56,7 @@ class Intake {
   std::optional<Place> place_;  // After the last record; nothing before the ring's first.
   BootTime through_;            // No later record is given this time or an earlier one.
   bool withheld_ = true;        // When last drained, the writer had more than the ring.
-  BatchBuilder batch_;
+  LaneBatches batch_;
   BootTime batch_opened_;
   Timer poll_;
 };

@@ -1,6 +1,7 @@
 #include "agent/history/protector.h"
 
 #include <algorithm>
+#include <set>
 
 namespace ark {
 namespace {
@@ -15,24 +16,31 @@ constexpr std::uint64_t kBulkLagBytesMax = 24 * kMiB;
 
 }  // namespace
 
-Protector::Protector(Loop& loop, WallClock& wall, FeedBudget& budget, Surroundings& surroundings)
-    : loop_(loop), progress_(loop), source_(loop, wall, budget, surroundings, [this] {
-        for (auto& [store, stream] : streams_) stream.Wake();
+Protector::Protector(Loop& loop, WallClock& wall, FeedBudget& budget, Surroundings& surroundings,
+                     std::uint32_t lanes)
+    : loop_(loop), progress_(loop), source_(loop, wall, budget, surroundings, lanes, [this] {
+        for (auto& [home, stream] : streams_) stream.Wake();
       }) {}
 
-void Protector::SetHomes(const std::vector<StoreId>& homes) {
+void Protector::SetHomes(const std::vector<LaneHome>& homes) {
   std::erase_if(streams_,
                 [&](const auto& entry) { return !std::ranges::count(homes, entry.first); });
-  for (const StoreId store : homes) {
-    streams_.try_emplace(store, source_, store, [this] { OnProgress(); });
+  for (const LaneHome home : homes) {
+    streams_.try_emplace(home, source_, home, [this] { OnProgress(); });
   }
 }
 
 void Protector::Recheck(StoreId store) {
-  if (const auto found = streams_.find(store); found != streams_.end()) found->second.Recheck();
+  for (auto& [home, stream] : streams_) {
+    if (home.store == store) stream.Recheck();
+  }
 }
 
 void Protector::Attach(WriterEpoch epoch, RingMemory ring, bool bulk) {
+  for (auto& [home, stream] : streams_) {
+    // Another host has fed the store since.
+    if (stream.position() && stream.position()->head.epoch.Next() < epoch) stream.Recheck();
+  }
   source_.Attach(epoch, std::move(ring), [this, bulk] { return bulk && Lagging(); });
 }
 
@@ -46,10 +54,11 @@ bool Protector::Lagging() const {
 
 void Protector::OnProgress() {
   std::uint64_t needed = source_.feed().end();
-  for (const auto& [store, stream] : streams_) {
+  for (const auto& [home, stream] : streams_) {
     needed = std::min(needed, stream.cursor().value_or(needed));
   }
   source_.feed().DropBefore(needed);
+  if (!busy()) source_.reads().Clear();
   progress_.WakeAll();
 }
 
@@ -67,7 +76,7 @@ Task<> Protector::Close(Duration limit) {
 }
 
 void Protector::Tick() {
-  for (auto& [store, stream] : streams_) {
+  for (auto& [home, stream] : streams_) {
     if (!stream.Stall({}, kStorePatience)) stream.Demand(loop_.Now(), loop_.Now() + 1s, false);
   }
 }
@@ -75,25 +84,33 @@ void Protector::Tick() {
 Task<ProtectionReport> Protector::Sync(SyncMode mode, Duration limit) {
   const bool durable = mode == SyncMode::kDurable;
   const Duration patience = std::min(durable ? kStorePatience : kGlancePatience, limit * 3 / 4);
-  const BootTime moment = loop_.Now();
+  BootTime moment = loop_.Now();
   const BootTime deadline = moment + limit;
-  for (;;) {
-    std::optional<WallTime> point;
+  const std::uint32_t lanes = source_.feed().lanes();
+  // Lanes that leave gaps do so at different times, so their first points need not be common ones.
+  for (bool aligned = lanes == 1;;) {
+    std::set<WallTime> points;
+    std::set<std::uint32_t> reached_lanes;
     std::optional<std::string> stall;
     bool working = false;
-    for (auto& [store, stream] : streams_) {
+    for (auto& [home, stream] : streams_) {
       stream.Demand(moment, deadline, durable);
       if (const StoreStream::Reached& reached = stream.reached(durable); reached.moment >= moment) {
-        point = std::min(point.value_or(reached.time), reached.time);
+        points.insert(reached.time);
+        reached_lanes.insert(home.lane);
       } else if (auto why = stream.Stall(moment, patience)) {
         stall = std::move(why);
       } else {
         working = true;
       }
     }
-    if (point && !working) {
+    if (reached_lanes.size() == lanes && !working) {
+      if (points.size() > 1 && !std::exchange(aligned, true)) {
+        moment = loop_.Now();
+        continue;
+      }
       co_return ProtectionReport{
-          .state = Protection::kCurrent, .reason = stall.value_or(""), .point = *point};
+          .state = Protection::kCurrent, .reason = stall.value_or(""), .point = *points.begin()};
     }
     if (loop_.Now() >= deadline || (!durable && !working)) co_return Behind(moment, patience);
     co_await progress_.WaitFor(std::min(kRecheckInterval, deadline - loop_.Now()));
@@ -101,9 +118,21 @@ Task<ProtectionReport> Protector::Sync(SyncMode mode, Duration limit) {
 }
 
 ProtectionReport Protector::Behind(BootTime since, Duration patience) const {
+  ProtectionReport worst = LaneBehind(0, since, patience);
+  for (std::uint32_t lane = 1; lane < source_.feed().lanes(); ++lane) {
+    ProtectionReport report = LaneBehind(lane, since, patience);
+    report.lag_seconds = worst.lag_seconds = std::max(worst.lag_seconds, report.lag_seconds);
+    if (report.state > worst.state) worst = std::move(report);
+  }
+  return worst;
+}
+
+ProtectionReport Protector::LaneBehind(std::uint32_t lane, BootTime since,
+                                       Duration patience) const {
   ProtectionReport report{.reason = "the cluster has no store"};
   std::optional<WallTime> newest;
-  for (const auto& [store, stream] : streams_) {
+  for (const auto& [home, stream] : streams_) {
+    if (home.lane != lane) continue;
     if (stream.position()) newest = std::max(newest, std::optional(stream.position()->time));
     if (const std::optional<std::string> stall = stream.Stall(since, patience)) {
       if (report.state == Protection::kStalled) report.reason = *stall;

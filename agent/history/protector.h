@@ -14,9 +14,10 @@ namespace ark {
 // through its Surroundings, so the simulator runs it as it is.
 class Protector {
  public:
-  Protector(Loop& loop, WallClock& wall, FeedBudget& budget, Surroundings& surroundings);
+  Protector(Loop& loop, WallClock& wall, FeedBudget& budget, Surroundings& surroundings,
+            std::uint32_t lanes);
 
-  void SetHomes(const std::vector<StoreId>& homes);
+  void SetHomes(const std::vector<LaneHome>& homes);
   void Recheck(StoreId store);
   void NoteEpoch(WriterEpoch epoch) { source_.NoteEpoch(epoch); }
 
@@ -42,12 +43,14 @@ class Protector {
   bool busy() const;
   void OnProgress();
   bool Lagging() const;
+  // Of the lane that is worst off.
   ProtectionReport Behind(BootTime since, Duration patience) const;
+  ProtectionReport LaneBehind(std::uint32_t lane, BootTime since, Duration patience) const;
 
   Loop& loop_;
   WaitQueue progress_;
   Source source_;
-  std::map<StoreId, StoreStream> streams_;
+  std::map<LaneHome, StoreStream> streams_;
 };
 
 }  // namespace ark

@@ -5,12 +5,13 @@
 namespace ark {
 
 Source::Source(Loop& loop, WallClock& wall, FeedBudget& budget, Surroundings& surroundings,
-               std::function<void()> on_news)
+               std::uint32_t lanes, std::function<void()> on_news)
     : loop_(loop),
       wall_(wall),
       surroundings_(surroundings),
       on_news_(std::move(on_news)),
-      feed_(budget),
+      feed_(budget, lanes),
+      reads_(loop),
       proving_(loop),
       settling_(loop) {}
 

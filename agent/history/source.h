@@ -8,6 +8,7 @@
 
 #include "agent/history/feed.h"
 #include "agent/history/intake.h"
+#include "agent/history/shared_reads.h"
 #include "agent/history/wall_clock.h"
 #include "base/turnstile.h"
 #include "client/block_device.h"
@@ -17,6 +18,13 @@ namespace ark {
 
 using StoreId = Id<struct StoreTag, std::uint32_t>;
 
+// One store's copy of one lane.
+struct LaneHome {
+  std::uint32_t lane = 0;
+  StoreId store{};
+  friend auto operator<=>(const LaneHome&, const LaneHome&) = default;
+};
+
 // All that one volume's history needs from the rest of the cluster. Every call ends in bounded
 // time.
 class Surroundings {
@@ -24,8 +32,8 @@ class Surroundings {
   virtual ~Surroundings() = default;
 
   // See StoreApi.
-  virtual Task<Result<StreamPosition>> OpenHistory(StoreId store) = 0;
-  virtual Task<Result<StreamPosition>> Append(StoreId store, std::uint64_t serial,
+  virtual Task<Result<StreamPosition>> OpenHistory(LaneHome home) = 0;
+  virtual Task<Result<StreamPosition>> Append(LaneHome home, std::uint64_t serial,
                                               std::vector<SharedBatch> batches) = 0;
   // The live disk, for a reader that is not the writer.
   virtual std::unique_ptr<BlockDevice> OpenDisk(std::uint64_t size) = 0;
@@ -57,7 +65,7 @@ struct Proof {
 class Source {
  public:
   Source(Loop& loop, WallClock& wall, FeedBudget& budget, Surroundings& surroundings,
-         std::function<void()> on_news);
+         std::uint32_t lanes, std::function<void()> on_news);
 
   // Replaces any other ring.
   void Attach(WriterEpoch epoch, RingMemory ring, std::function<bool()> paused);
@@ -75,6 +83,7 @@ class Source {
 
   Loop& loop() const { return loop_; }
   Surroundings& surroundings() const { return surroundings_; }
+  SharedReads& reads() { return reads_; }
   Feed& feed() { return feed_; }
   const Feed& feed() const { return feed_; }
   WriterEpoch newest_epoch() const { return newest_; }
@@ -88,6 +97,7 @@ class Source {
   Surroundings& surroundings_;
   std::function<void()> on_news_;
   Feed feed_;
+  SharedReads reads_;
   std::optional<Intake> intake_;
   WriterEpoch newest_;
   WriterEpoch first_;

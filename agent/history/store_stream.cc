@@ -48,10 +48,10 @@ void StoreStream::Draft::CloseBatch() {
   if (!open.empty()) batches.push_back(std::make_shared<const std::string>(open.Finish()));
 }
 
-StoreStream::StoreStream(Source& source, StoreId store, std::function<void()> on_progress)
+StoreStream::StoreStream(Source& source, LaneHome home, std::function<void()> on_progress)
     : source_(source),
       loop_(source.loop()),
-      store_(store),
+      home_(home),
       on_progress_(std::move(on_progress)),
       cursor_(source.feed().begin()),
       wake_(loop_),
@@ -195,15 +195,14 @@ Task<Result<StreamPosition>> StoreStream::Await(Task<Result<StreamPosition>> cal
 
 Task<Status> StoreStream::Open() {
   opened_ = true;
-  ARK_CO_ASSIGN(const StreamPosition at,
-                co_await Await(source_.surroundings().OpenHistory(store_)));
+  ARK_CO_ASSIGN(const StreamPosition at, co_await Await(source_.surroundings().OpenHistory(home_)));
   if (!position_ || at.serial != position_->serial || at.head != position_->head) {
     dirty_known_ = false;
   }
   position_ = at;
   if (!at.in_gap) dirty_ = {};
   if (at.in_gap && !dirty_known_) {
-    ARK_CO_ASSIGN(dirty_, co_await FindChanges(source_.surroundings(), at.complete, at.size));
+    ARK_CO_ASSIGN(dirty_, co_await FindChanges(source_, home_.lane, at.complete, at.size));
     dirty_.Clip(DecodeResume(at.resume));
     copied_at_ = loop_.Now();
   }
@@ -226,7 +225,7 @@ bool StoreStream::Gather(Draft& draft) {
     if (draft.cursor == feed.end() || bytes >= kAppendBytes) return true;
     if (passed || feed.at(draft.cursor).bytes == 0) continue;
 
-    const Result<SharedBatch> batch = feed.Load(draft.cursor);
+    const Result<SharedBatch> batch = feed.Load(draft.cursor, home_.lane);
     if (!batch || refusals_ >= kRefusalsMax) continue;
     draft.CloseBatch();
     draft.batches.push_back(*batch);
@@ -256,7 +255,7 @@ Task<Status> StoreStream::Bridge() {
   hole_seen_.reset();
 
   Draft draft{.at = *position_, .cursor = feed.end()};
-  ARK_CO_ASSIGN(RangeSet changes, co_await FindChanges(source_.surroundings(), head, to.size));
+  ARK_CO_ASSIGN(RangeSet changes, co_await FindChanges(source_, home_.lane, head, to.size));
   if (changes.empty() && !draft.at.in_gap && draft.at.size == to.size) {
     // Nothing was lost after all.
     if (head.epoch != to.stamp.epoch) {
@@ -288,7 +287,7 @@ Task<Status> StoreStream::Copy(Draft& draft) {
   dirty_known_ = false;
   const BootTime began = loop_.Now();
   const std::unique_ptr<BlockDevice> disk = source_.surroundings().OpenDisk(draft.at.size);
-  ARK_CO_TRY(co_await CopySome(*disk, dirty_, draft.at.head, draft.open));
+  ARK_CO_TRY(co_await CopySome(source_, *disk, dirty_, draft.at.head, draft.open));
   copied_at_ = loop_.Now();
   draft.open.SetResume(EncodeResume(dirty_));
   // Leaves a guest that is writing at least half of the disk's time.
@@ -299,7 +298,7 @@ Task<Status> StoreStream::Copy(Draft& draft) {
 Task<Status> StoreStream::Send(Draft& draft) {
   draft.CloseBatch();
   const Result<StreamPosition> reply = co_await Await(
-      source_.surroundings().Append(store_, position_->serial, std::move(draft.batches)));
+      source_.surroundings().Append(home_, position_->serial, std::move(draft.batches)));
   refusals_ = IsRefusal(reply) ? refusals_ + 1 : 0;
   if (!reply) {
     dirty_known_ = false;

@@ -11,7 +11,7 @@
 
 namespace ark {
 
-// Brings one store's history of one volume up to date, and keeps it there. It assumes nothing
+// Brings one store's history of one lane up to date, and keeps it there. It assumes nothing
 // about the store: after any failure it asks where the history stands.
 //
 // Where the feed does not reach back to the store, it declares a gap up to the feed's tail, and
@@ -20,7 +20,7 @@ namespace ark {
 // comes again as a later record. The gap ends once the records have passed the last copy's read.
 class StoreStream {
  public:
-  StoreStream(Source& source, StoreId store, std::function<void()> on_progress);
+  StoreStream(Source& source, LaneHome home, std::function<void()> on_progress);
 
   // The feed or the newest epoch has changed.
   void Wake();
@@ -72,7 +72,7 @@ class StoreStream {
 
   Source& source_;
   Loop& loop_;
-  StoreId store_;
+  LaneHome home_;
   std::function<void()> on_progress_;
 
   std::optional<StreamPosition> position_;  // As last heard.

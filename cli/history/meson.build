@@ -1,2 +1,9 @@
-cli_sources += files('policy.cc', 'snapshots.cc', 'store_folders.cc', 'stores.cc')
+cli_sources += files(
+  'against_live.cc',
+  'policy.cc',
+  'snapshots.cc',
+  'store_admin.cc',
+  'store_folders.cc',
+  'stores.cc',
+)
 cli_needs += store_dep

@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "cli/command.h"
+#include "cli/history/groups.h"
 #include "cli/session.h"
 #include "cli/terminal.h"
 #include "proto/agent/history_control.h"
@@ -17,22 +18,6 @@ namespace {
 
 using Names = std::vector<std::string>;
 
-Result<std::map<std::string, Names>> ListGroups(ManagerClient& manager) {
-  ARK_ASSIGN(const v1::VolumeList list, manager.Call(manager_rpc::kListVolumes, {}));
-  std::map<std::string, Names> groups;
-  for (const v1::VolumeRecord& volume : list.volumes()) {
-    if (!volume.group().empty()) groups[volume.group()].push_back(volume.name());
-  }
-  return groups;
-}
-
-// A group's disks, or else the name itself, which may be that of a removed volume.
-Result<Names> DisksOf(ManagerClient& manager, const std::string& name) {
-  if (FindVolume(manager, name)) return Names{name};
-  ARK_ASSIGN(auto groups, ListGroups(manager));
-  return groups.contains(name) ? groups[name] : Names{name};
-}
-
 Result<PointName> GivenSnapshot(Invocation& call) {
   const std::string& text = call.Text("NAME@SNAP");
   const std::size_t at = text.find('@');
@@ -42,13 +27,52 @@ Result<PointName> GivenSnapshot(Invocation& call) {
   return call.Point("NAME@SNAP");
 }
 
+struct Moment {
+  WallTime time{};
+  int reading = 0;  // See HistoryClient::CreateSnapshot().
+  bool present = true;
+};
+
 Status SnapshotDisk(const std::string& ark_dir, ManagerClient& manager, const std::string& disk,
-                    const std::string& snapshot, WallTime time, BootTime deadline) {
+                    const std::string& snapshot, const Moment& moment, BootTime deadline) {
   const auto left = [deadline] { return std::max<Duration>(deadline - SystemClock().Now(), 1s); };
-  ARK_TRY(SyncVolume(ark_dir, disk, left()));
+  if (moment.present) {
+    ARK_TRY(SyncVolume(ark_dir, disk, left()));
+  } else {
+    std::ignore = QueryProtection(ark_dir, disk);
+  }
   ARK_ASSIGN(const ClusterHistory history, LocateHistory(manager, disk));
-  if (!history.live) return Error(ErrorCode::kNotFound, fmt::format("volume '{}' is gone", disk));
-  return history.client.CreateSnapshot(*history.live, snapshot, time, left());
+  if (!history.live) {
+    return Error(ErrorCode::kNotFound,
+                 fmt::format("volume '{}' does not exist; see 'ark ls'", disk));
+  }
+  return history.client.CreateSnapshot(*history.live, snapshot, moment.time, left(),
+                                       moment.reading);
+}
+
+Result<Moment> ChooseMoment(Invocation& call, const Names& disks, Duration limit) {
+  if (call.Has("--at")) {
+    ARK_ASSIGN(const WallTime time, call.Time("--at"));
+    ARK_ASSIGN(const std::uint64_t reading, call.Number("--reading", 1, 1000));
+    // One disk's second reading need not be another's.
+    if (call.Has("--reading") && disks.size() > 1) {
+      return call.WrongUsage("--reading takes one volume, not a group");
+    }
+    if (!call.Has("--reading")) {
+      ManagerClient manager(call.ark_dir());
+      for (const std::string& disk : disks) {
+        std::ignore = QueryProtection(call.ark_dir(), disk);
+        ARK_ASSIGN(const ClusterHistory history, LocateHistory(manager, disk));
+        ARK_TRY(history.client.Resolve(
+            {.volume = disk, .kind = PointName::Kind::kTime, .time = time}, history.live));
+      }
+    }
+    return Moment{time, static_cast<int>(reading), false};
+  }
+  if (call.Has("--reading")) return call.WrongUsage("--reading needs --at");
+  // A disk that is healing has no point at this moment, but will have later ones.
+  for (const std::string& disk : disks) ARK_TRY(SyncVolume(call.ark_dir(), disk, limit));
+  return Moment{std::chrono::floor<std::chrono::microseconds>(SystemClock().WallNow())};
 }
 
 Status RemoveFromDisk(ManagerClient& manager, const std::string& disk,
@@ -64,16 +88,12 @@ Status CreateSnapshot(Invocation& call) {
   const BootTime deadline = SystemClock().Now() + limit;
   ManagerClient manager(call.ark_dir());
   ARK_ASSIGN(const Names disks, DisksOf(manager, point.volume));
-  // A disk that is healing has no point at this moment, but will have later ones.
-  for (const std::string& disk : disks) {
-    if (const auto synced = SyncVolume(call.ark_dir(), disk, limit); !synced) {
-      return synced.error().While("cannot create " + FormatPoint(point));
-    }
-  }
-  const WallTime time = std::chrono::floor<std::chrono::microseconds>(SystemClock().WallNow());
+  const Result<Moment> moment = ChooseMoment(call, disks, limit);
+  if (!moment) return moment.error().While("cannot create " + FormatPoint(point));
+  const WallTime time = moment->time;
   for (std::size_t i = 0; i < disks.size(); ++i) {
     const Status made =
-        SnapshotDisk(call.ark_dir(), manager, disks[i], point.snapshot, time, deadline);
+        SnapshotDisk(call.ark_dir(), manager, disks[i], point.snapshot, *moment, deadline);
     if (made) continue;
     for (std::size_t j = 0; j < i; ++j)
       std::ignore = RemoveFromDisk(manager, disks[j], point.snapshot);
@@ -206,7 +226,9 @@ const CommandFamily kFamily(Section::kHistory, [] {
       {"snapshot create",
        "Name the present moment, and keep it until removed",
        CreateSnapshot,
-       {snapshot, Option("--timeout", "SECONDS", "Fail if the stores take longer").Default("30")}},
+       {snapshot, Option("--timeout", "SECONDS", "Fail if the stores take longer").Default("30"),
+        Option("--at", "WHEN", "Name this past moment instead"),
+        Option("--reading", "N", "Of a time that the clock showed more than once").Default("1")}},
       {"snapshot rm", "Remove a snapshot", RemoveSnapshot, {snapshot}},
       {"snapshot ls", "List snapshots", ListSnapshots, {Argument("NAME", "A volume or group")}},
       {"group create",
@@ -218,4 +240,20 @@ const CommandFamily kFamily(Section::kHistory, [] {
 });
 
 }  // namespace
+
+Result<std::map<std::string, Names>> ListGroups(ManagerClient& manager) {
+  ARK_ASSIGN(const v1::VolumeList list, manager.Call(manager_rpc::kListVolumes, {}));
+  std::map<std::string, Names> groups;
+  for (const v1::VolumeRecord& volume : list.volumes()) {
+    if (!volume.group().empty()) groups[volume.group()].push_back(volume.name());
+  }
+  return groups;
+}
+
+Result<Names> DisksOf(ManagerClient& manager, const std::string& name) {
+  if (FindVolume(manager, name)) return Names{name};
+  ARK_ASSIGN(auto groups, ListGroups(manager));
+  return groups.contains(name) ? groups[name] : Names{name};
+}
+
 }  // namespace ark

@@ -1,6 +1,7 @@
 #include "cli/history/store_folders.h"
 
 #include <algorithm>
+#include <filesystem>
 
 #include "ark-store/store.h"
 #include "ark-store/store_folder.h"
@@ -9,11 +10,15 @@
 namespace ark {
 namespace {
 
-Result<std::unique_ptr<Store>> LoadStore(const std::string& path, bool mend) {
+Result<std::unique_ptr<Store>> LoadStore(const std::string& path, const std::string& key_file,
+                                         bool mend) {
   // Reading comes first, since owning would make a store of any empty folder.
-  ARK_ASSIGN(StoreFolder folder, OpenStoreFolder(path, FolderAccess::kRead));
+  StorePaths given;
+  if (!key_file.empty()) given.key_file = std::filesystem::absolute(key_file);
+  ARK_ASSIGN(StoreFolder folder, OpenStoreFolder(path, FolderAccess::kRead, given));
+  if (!folder.encrypted) given = {};
   if (mend) {
-    if (auto owned = OpenStoreFolder(path, FolderAccess::kOwn)) folder = std::move(*owned);
+    if (auto owned = OpenStoreFolder(path, FolderAccess::kOwn, given)) folder = std::move(*owned);
   }
   return Store::Load(std::move(folder.options));
 }
@@ -76,12 +81,13 @@ class PointSource final : public CopySource {
 
 }  // namespace
 
-Result<StoreFolders> StoreFolders::Open(const std::vector<std::string>& paths, bool mend) {
+Result<StoreFolders> StoreFolders::Open(const std::vector<std::string>& paths,
+                                        const std::string& key_file, bool mend) {
   StoreFolders folders;
   std::vector<Error> failures;
   for (const std::string& path : paths) {
     if (folders.stores_.contains(path)) continue;
-    if (auto store = LoadStore(path, mend)) {
+    if (auto store = LoadStore(path, key_file, mend)) {
       (*store)->set_data_address(path);
       folders.stores_[path] = std::move(*store);
     } else {

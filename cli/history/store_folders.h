@@ -20,7 +20,8 @@ class StoreFolders {
  public:
   // One that cannot be opened is noted and left out, unless none can. With `mend`, those that no
   // daemon owns are opened for writing.
-  static Result<StoreFolders> Open(const std::vector<std::string>& paths, bool mend);
+  static Result<StoreFolders> Open(const std::vector<std::string>& paths,
+                                   const std::string& key_file, bool mend);
 
   std::map<std::string, std::shared_ptr<StoreApi>> ByAddress() const;
   HistoryClient History() const;

@@ -1,4 +1,4 @@
-// ark verify, diff and store ls, and the commands that work on --store-dir alone.
+// ark verify and diff, and the commands that work on --store-dir alone.
 
 #include <fmt/format.h>
 #include <unistd.h>
@@ -7,6 +7,7 @@
 
 #include "base/text/quantities.h"
 #include "cli/export.h"
+#include "cli/history/against_live.h"
 #include "cli/history/store_folders.h"
 #include "cli/session.h"
 #include "cli/terminal.h"
@@ -77,6 +78,7 @@ Status VerifyStores(Invocation& call, const Stores& stores, const Labels& labels
 
 Status Verify(Invocation& call) {
   if (call.Has("NAME")) ARK_TRY(call.Name("NAME"));
+  if (call.Has("--against-live")) return VerifyAgainstLive(call, call.Text("NAME"));
   ARK_ASSIGN(const v1::Catalog catalog,
              ManagerClient(call.ark_dir()).Call(manager_rpc::kGetCatalog, {}));
   Stores stores;
@@ -115,28 +117,12 @@ Status Diff(Invocation& call) {
   return {};
 }
 
-Status ListStores(Invocation& call) {
-  ARK_ASSIGN(const v1::ClusterStatus status,
-             ManagerClient(call.ark_dir()).Call(manager_rpc::kGetStatus, {}));
-  Json json = Json::Array();
-  Table table{{"NAME", "STATE", "HOST", "USED", "CAPACITY", "PATH"}};
-  for (const v1::MemberStatus& store : status.members()) {
-    if (store.role() != "store") continue;
-    json.Push(Json::Object({{"name", store.name()},
-                            {"state", store.state()},
-                            {"host", store.host()},
-                            {"path", store.path()},
-                            {"used", store.used_bytes()},
-                            {"capacity", store.capacity_bytes()}}));
-    table.push_back({store.name(), store.state(), store.host(), FormatSize(store.used_bytes()),
-                     FormatSize(store.capacity_bytes()), store.path()});
-  }
-  call.Report(json, FormatListing(table));
-  return {};
+Result<StoreFolders> OpenFolders(const Invocation& call, bool mend = false) {
+  return StoreFolders::Open(call.store_dirs(), call.Text("--key-file"), mend);
 }
 
 Status ListFolders(Invocation& call) {
-  ARK_ASSIGN(const StoreFolders folders, StoreFolders::Open(call.store_dirs(), /*mend=*/false));
+  ARK_ASSIGN(const StoreFolders folders, OpenFolders(call));
   ARK_ASSIGN(const std::vector<Timeline> timelines, folders.History().List());
   Json json = Json::Array();
   Table table{{"NAME", "SIZE", "STORED", "NEWEST POINT"}};
@@ -154,7 +140,7 @@ Status ListFolders(Invocation& call) {
 
 Status FolderTimeline(Invocation& call) {
   ARK_ASSIGN(const std::string name, call.Name("NAME"));
-  ARK_ASSIGN(const StoreFolders folders, StoreFolders::Open(call.store_dirs(), /*mend=*/false));
+  ARK_ASSIGN(const StoreFolders folders, OpenFolders(call));
   ARK_ASSIGN(const Timeline timeline, folders.History().GetTimeline(name, std::nullopt));
   call.Report(TimelineAsJson(timeline), TimelineAsText(timeline, TerminalColumns(STDOUT_FILENO)));
   return {};
@@ -163,14 +149,13 @@ Status FolderTimeline(Invocation& call) {
 Status VerifyFolders(Invocation& call) {
   if (call.Has("NAME")) ARK_TRY(call.Name("NAME"));
   // Alone, a store has nothing to be mended from, and is left exactly as it is.
-  ARK_ASSIGN(const StoreFolders folders,
-             StoreFolders::Open(call.store_dirs(), call.store_dirs().size() > 1));
+  ARK_ASSIGN(const StoreFolders folders, OpenFolders(call, call.store_dirs().size() > 1));
   return VerifyStores(call, folders.ByAddress(), {});
 }
 
 Status ExportFromFolders(Invocation& call) {
   ARK_ASSIGN(const PointName name, CheckExport(call));
-  ARK_ASSIGN(const StoreFolders folders, StoreFolders::Open(call.store_dirs(), /*mend=*/false));
+  ARK_ASSIGN(const StoreFolders folders, OpenFolders(call));
   ARK_ASSIGN(const PointDescriptor point, folders.History().Resolve(name, std::nullopt));
   ARK_ASSIGN(const auto data, folders.OpenPoint(point));
   ARK_ASSIGN(const auto reactor, EpollReactor::Create());
@@ -179,22 +164,26 @@ Status ExportFromFolders(Invocation& call) {
 
 const CommandFamily kFamily(Section::kHistory, [] {
   const Parameter some = Argument("NAME", "Only this volume's history").Optional();
+  const Parameter key = Option("--key-file", "FILE", "For encrypted stores, if the key has moved");
+  std::vector<Parameter> exporting = ExportParameters();
+  exporting.push_back(key);
   return std::vector<Command>{
       {"diff",
        "List the ranges that changed between two points",
        Diff,
        {Argument("FROM", "A point"), Argument("TO", "Another point of the same volume")}},
-      {"verify", "Check every byte in the stores, and mend from the other copy", Verify, {some}},
-      {"store ls", "List the stores", ListStores},
-      {"ls", "List the histories in stores' folders", ListFolders, {}, true},
+      {"verify",
+       "Check every byte in the stores, and mend from the other copy",
+       Verify,
+       {some, Flag("--against-live", "Instead, compare the newest point with the disk")}},
+      {"ls", "List the histories in stores' folders", ListFolders, {key}, true},
       {"timeline",
        "Show a history, with no daemon running",
        FolderTimeline,
-       {Argument("NAME", "The volume")},
+       {Argument("NAME", "The volume"), key},
        true},
-      {"verify", "Check stores' folders", VerifyFolders, {some}, true},
-      {"export", "Export a point from stores' folders", ExportFromFolders, ExportParameters(),
-       true}};
+      {"verify", "Check stores' folders", VerifyFolders, {some, key}, true},
+      {"export", "Export a point from stores' folders", ExportFromFolders, exporting, true}};
 });
 
 }  // namespace

@@ -1,0 +1,1 @@
+history_load = executable('history-load', 'history_load.cc', dependencies: history_dep)

@@ -1,5 +1,6 @@
 #include "base/daemon.h"
 
+#include <malloc.h>
 #include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_sinks.h>
 #include <sys/resource.h>
@@ -36,6 +37,12 @@ void InitDaemon(const std::string& name) {
   logger = new spdlog::logger(name, std::make_shared<spdlog::sinks::stderr_sink_mt>());
   if (const char* level = std::getenv("ARK_LOG")) logger->set_level(spdlog::level::from_str(level));
   SetLogSink(Write);
+
+  // Batches of a few MiB come and go all the time. By default each would be mapped anew, and its
+  // page faults cost more than copying it. Few arenas bound what is kept instead.
+  mallopt(M_MMAP_THRESHOLD, 16 << 20);
+  mallopt(M_TRIM_THRESHOLD, 32 << 20);
+  mallopt(M_ARENA_MAX, 2);
 
   (void)std::signal(SIGPIPE, SIG_IGN);
   const sigset_t signals = TerminationSignals();

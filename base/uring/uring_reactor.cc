@@ -8,6 +8,7 @@
 #include <cerrno>
 
 #include "base/recycler.h"
+#include "base/units.h"
 
 namespace ark {
 namespace {
@@ -15,6 +16,7 @@ namespace {
 constexpr unsigned kSubmissions = 256;
 // The kernel keeps whatever does not fit, more slowly.
 constexpr unsigned kCompletions = 2048;
+constexpr std::size_t kSmallReadBytes = 32 * kKiB;
 // A completion's user data is a watch's token, which is odd, a Request, or this.
 constexpr std::uint64_t kIgnored = 0;
 
@@ -102,7 +104,7 @@ void UringReactor::Poll(bool wait) {
   // What is ready now may be all that the caller is waiting for.
   wait = wait && !HasReady() && (spin_ == Duration() || Now() >= spin_until_);
   RunReady();
-  Enter(wait);
+  Enter(wait && (lone_read_ == nullptr || !read_spinner_.ShouldSpin(Now())));
   const unsigned count = io_uring_cq_ready(ring_.get());
   for (unsigned i = 0; i < count; ++i) {
     io_uring_cqe* next = nullptr;
@@ -143,6 +145,7 @@ void UringReactor::Complete(const io_uring_cqe& completion) {
   }
   --calls_in_flight_;
   Request& request = *static_cast<Request*>(io_uring_cqe_get_data(&completion));
+  if (std::exchange(lone_read_, nullptr) == &request) read_spinner_.End(Now());
   request.result = completion.res;
   request.done = true;
   if (request.abandoned) {
@@ -183,7 +186,11 @@ UringReactor::Call UringReactor::Submit(std::uint8_t opcode, int fd, std::uint64
                      offset);
   }
   io_uring_sqe_set_data(entry, &request);
-  ++calls_in_flight_;
+  lone_read_ = nullptr;
+  if (++calls_in_flight_ == 1 && opcode == IORING_OP_READV && parts[0].size() <= kSmallReadBytes) {
+    lone_read_ = &request;
+    read_spinner_.Begin(Now());
+  }
   return Call(request);
 }
 

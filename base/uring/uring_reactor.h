@@ -7,6 +7,7 @@
 #include "base/buffer.h"
 #include "base/reactor.h"
 #include "base/result.h"
+#include "base/spinner.h"
 
 // NOLINTBEGIN(readability-identifier-naming)
 struct io_uring;
@@ -67,6 +68,8 @@ class UringReactor final : public Reactor {
   Duration spin_;
   BootTime spin_until_;
   std::size_t calls_in_flight_ = 0;
+  const Request* lone_read_ = nullptr;  // A small one, while it is the only call in flight.
+  Spinner read_spinner_{120us};
 };
 
 }  // namespace ark

@@ -1,5 +1,7 @@
 #include "client/api/dispatcher.h"
 
+#include <sched.h>
+
 namespace ark {
 
 int Dispatcher::Start(Task<Status> work, ark_callback* done, void* context) {
@@ -14,7 +16,9 @@ int Dispatcher::Start(Task<Status> work, ark_callback* done, void* context) {
 }
 
 Task<> Dispatcher::Track(Task<Status> work, ark_callback* done, void* context) {
+  ++running_count_;
   Status status = co_await work;
+  --running_count_;
   finished_.push_back({done, context, std::move(status)});
 }
 
@@ -41,7 +45,16 @@ void Dispatcher::Wait(Duration limit) {
   const bool limited = limit > Duration::zero() && limit < kLimitMax;
   Timer deadline(reactor_, [] {});
   if (limited) deadline.Start(limit);
-  reactor_.RunUntil([&] { return OwesCallbacks() || (limited && !deadline.running()); });
+  const auto over = [&] { return OwesCallbacks() || (limited && !deadline.running()); };
+  const bool lone = running_count_ == 1 && !OwesCallbacks();
+  if (lone) spinner_.Begin(reactor_.Now());
+  while (lone && !over() && spinner_.ShouldSpin(reactor_.Now())) {
+    // On one machine, the server that was just woken may be waiting for this core.
+    sched_yield();
+    reactor_.Poll(false);
+  }
+  reactor_.RunUntil(over);
+  if (lone) spinner_.End(reactor_.Now());
 }
 
 int Dispatcher::Deliver() {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/epoll_reactor.h"
+#include "base/spinner.h"
 
 namespace ark {
 
@@ -42,6 +43,8 @@ class Dispatcher {
   std::string last_error_;
   std::vector<Completion> finished_;  // Bounded by the caller's queue depth.
   std::size_t delivered_ = 0;
+  std::size_t running_count_ = 0;
+  Spinner spinner_{200us};
   TaskScope running_;
 };
 

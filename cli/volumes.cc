@@ -9,6 +9,7 @@
 #include "cli/terminal.h"
 #include "client/chunk/chunk_backend.h"
 #include "proto/agent/history_control.h"
+#include "proto/history/history.h"
 
 namespace ark {
 namespace {
@@ -96,6 +97,15 @@ std::optional<double> RestoreProgress(ManagerClient& manager, const v1::VolumeRe
   return 0;
 }
 
+// From the stores that are up, so that a dead one costs no wait.
+Result<Timeline> MeasureHistory(const v1::VolumeAndMap& found) {
+  std::vector<std::string> addresses;
+  for (const v1::StoreRecord& store : found.stores()) {
+    if (store.up()) addresses.push_back(store.rpc_address());
+  }
+  return HistoryClient::Connect(addresses).GetTimeline(found.volume().name(), std::nullopt);
+}
+
 Status Info(Invocation& call) {
   ARK_ASSIGN(const std::string name, call.Name("NAME"));
   ManagerClient manager(call.ark_dir());
@@ -115,6 +125,9 @@ Status Info(Invocation& call) {
   json.Set("protection_reason", TextOrNull(protection.reason));
   json.Set("lag_seconds", protection.lag_seconds);
   json.Set("restore_progress", restore_progress);
+  const Result<Timeline> history = MeasureHistory(found);
+  json.Set("history_bytes", history ? Json(history->stored_bytes) : Json());
+  json.Set("stores_full_in_seconds", history ? Json(history->full_in) : Json());
 
   std::string state(NameOf(protection.state));
   if (protection.lag_seconds > 0) state += fmt::format(", {:.1f} s behind", protection.lag_seconds);
@@ -127,6 +140,13 @@ Status Info(Invocation& call) {
               {"Created:", RoughCreationTime(volume)},
               {"Writer:", volume.has_holder() ? "through " + volume.holder().agent() : "none"},
               {"Protection:", state}};
+  if (history) {
+    std::string space = FormatSize(history->stored_bytes) + " in each copy";
+    if (history->full_in) {
+      space += "; at this rate a store is full in " + FormatRoughDuration(*history->full_in);
+    }
+    table.push_back({"History:", space});
+  }
   if (!volume.group().empty()) table.push_back({"Group:", volume.group()});
   if (restore_progress)
     table.push_back({"Restored:", fmt::format("{:.0f}%", *restore_progress * 100)});

@@ -11,7 +11,7 @@ import tempfile
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from bench import freshness, repair, speed, stalls
+from bench import freshness, history, repair, speed, stalls
 from bench.cluster import PROTECTED, UNPROTECTED, running_cluster
 from bench.process import BenchError, run
 from bench.report import Report
@@ -20,7 +20,7 @@ from bench.targets import ARK, ARK_UNPROTECTED, BARE, CEPH
 
 # These share a cluster of three servers. Repair needs one more, and makes its own.
 SHARED = {"speed": speed.run_section, "freshness": freshness.run_section,
-          "stalls": stalls.run_section}
+          "stalls": stalls.run_section, "history": history.run_section}
 SECTIONS = [*SHARED, "repair"]
 
 

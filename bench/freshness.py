@@ -17,11 +17,14 @@ WRITER = ["--rw=randwrite", "--bs=64k", "--iodepth=8", f"--rate={BYTES_PER_SECON
 def run_section(cluster: Cluster, settings: Settings, report: Report) -> None:
     note("Freshness of restore points")
     ages: list[float] = []
+    daemons = cluster.query("status")["daemons"]
+    store = next(daemon["path"] for daemon in daemons if daemon["role"] == "store")
     with fio.guest(cluster.fio(PROTECTED, WRITER)) as ios:
         began = time.time()
         while time.time() < began + settings.scale.watch_seconds:
-            # Not `ark timeline`: it has the agent flush, which would flatter the result.
-            ages.append(cluster.query("info", PROTECTED)["lag_seconds"])
+            # From a store's files: asking the cluster makes the agent flush, which would flatter.
+            ranges = cluster.query("--store-dir", store, "timeline", PROTECTED)["ranges"]
+            ages.append(time.time() - ranges[-1]["to"])
             # Irregular, so as not to fall into step with the agent's uploads.
             time.sleep(random.uniform(0.05, 0.25))
         ended = time.time()

@@ -6,6 +6,7 @@
 
 #include "base/codec.h"
 #include "chunk-server/replication/copying.h"
+#include "proto/read_lease.h"
 #include "proto/survey.h"
 
 namespace ark {

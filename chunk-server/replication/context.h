@@ -8,7 +8,7 @@
 #include "chunk-server/replication/latency_guard.h"
 #include "chunk-server/replication/local_copy.h"
 #include "chunk-server/replication/peers.h"
-#include "proto/read_lease.h"
+#include "chunk-server/replication/promises.h"
 
 namespace ark {
 
@@ -23,15 +23,7 @@ struct Context {
         local(its_loop, engine, std::move(on_trouble)),
         guard(its_loop),
         changed(its_loop),
-        // What it promised before a restart is forgotten.
-        promised_until(its_loop.Now() + kReadLeasePromise) {}
-
-  // Waits out the read leases that this server has granted so far, in any group.
-  Task<> OutlastLeases() const {
-    if (const Duration left = promised_until - loop.Now(); left > Duration()) {
-      co_await loop.Sleep(left);
-    }
-  }
+        promises(its_loop) {}
 
   // Waits a little for `check` to stop saying kBehind or kUnavailable, and returns what it says.
   // The news usually reaches every server within moments, and this saves the caller a round of
@@ -71,7 +63,7 @@ struct Context {
   LatencyGuard guard;
   std::map<ServerId, Peer> peers;  // Never erased from: terms refer to them.
   WaitQueue changed;               // The state has, or a group has begun to serve.
-  BootTime promised_until;
+  Promises promises;
   std::uint64_t last_attempt = 0;
   std::uint64_t mended_blocks = 0;
   std::uint64_t lost_blocks = 0;

@@ -14,7 +14,7 @@ constexpr int kStepsMax = 4;
 constexpr std::uint32_t kGentleStepBlocks = 32;
 
 // The share of requests that may be over the limit: a little under the 1% that is promised.
-constexpr double kCreditPerFastRequest = 0.0085;
+constexpr double kCreditPerFastRequest = 0.0075;
 // The duty is the mean number of steps under way. These credits span duties of 1/128 to kStepsMax.
 constexpr double kDutyAtNoCredit = 0.125;
 constexpr double kCreditPerDoubling = 3;

@@ -10,6 +10,7 @@ replication_dep = declare_dependency(
     'local_copy.cc',
     'peers.cc',
     'primary.cc',
+    'promises.cc',
     'reclaimer.cc',
     'replica.cc',
     'settling.cc',

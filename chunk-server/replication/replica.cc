@@ -1,6 +1,7 @@
 #include "chunk-server/replication/replica.h"
 
 #include "base/crc32c.h"
+#include "proto/read_lease.h"
 
 namespace ark {
 namespace {
@@ -57,7 +58,7 @@ Task<Result<Frame>> Replica::Greet(FrameHeader header, GroupKey group) {
     co_return Superseded();
   }
   allegiance = {header.group_epoch, header.sequence};
-  co_await context_.OutlastLeases();
+  co_await context_.promises.Outlast(*context_.state->map, group);
   // The versions that the primary is about to see must not be lost afterwards.
   co_return Acknowledge(co_await context_.local.Drain());
 }
@@ -68,7 +69,7 @@ Task<Result<Frame>> Replica::Dispatch(Frame& request, GroupKey group) {
   const Op op = request.header.op;
   if (op == Op::kActivate) allegiances_[group].settled = true;
   if (op == Op::kConfirm && (request.header.flags & kFlagLease) != 0) {
-    context_.promised_until = context_.loop.Now() + kReadLeasePromise;
+    context_.promises.Grant(*context_.state->map, group);
   }
   if (op == Op::kActivate || op == Op::kConfirm) co_return Frame();
   if (op == Op::kListGroup) {

@@ -80,7 +80,7 @@ Task<Status> Settle(Term& term) {
   std::vector<Task<Result<Listing>>> asked;
   asked.reserve(term.members.size());
   for (Term::Member& member : term.members) asked.push_back(FenceAndList(term, member));
-  co_await term.context.OutlastLeases();
+  co_await term.context.promises.Outlast(*term.context.state->map, term.key);
   ARK_CO_TRY(co_await term.context.local.Drain());
 
   Listing mine = ListHere(term);

@@ -5,6 +5,7 @@
 
 #include "base/crc32c.h"
 #include "base/log.h"
+#include "proto/read_lease.h"
 
 namespace ark {
 namespace {

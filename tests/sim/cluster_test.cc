@@ -15,7 +15,9 @@ constexpr ByteRange kSecondBlock{kBlockBytes, kBlockBytes};
 
 class Story : public testing::TestWithParam<std::uint64_t> {
  protected:
-  void TearDown() override { EXPECT_EQ(world_.violation, ""); }
+  void TearDown() override {
+    EXPECT_TRUE(world_.violation.empty()) << "violation: " << world_.violation;
+  }
 
   Status Do(Task<Status> task) {
     return cluster_.Await(std::move(task), "a request")
@@ -152,6 +154,22 @@ TEST_P(Story, ALeaseEndsBeforeAnotherPrimaryServes) {
   EXPECT_NE(&Member(0), &deposed);
   world_.blocked.clear();
   EXPECT_OK(Do(std::move(read)));
+}
+
+TEST_P(Story, ALeaseDelaysNoWriterWhileItsPrimaryStays) {
+  ASSERT_OK(Do(writer_.Write(kFirstBlock)));
+  world_.RunFor(1s);
+  ASSERT_OK(Do(cluster_.NewReader(volume_).Read(kFirstBlock)));
+  // A new term, with the same primary.
+  const BootTime leased = world_.clock.Now();
+  const auto version = [&] { return Member(0).engine()->Find({volume_.id, 0})->version; };
+  const Version before = version();
+  Task<Status> write = writer_.Write(kFirstBlock);
+  ASSERT_TRUE(world_.RunUntil(1s, [&] { return version() != before; }));
+  for (int i = 0; i < 20; ++i) cluster_.wires.ResetOne(Member(0).host);
+  ASSERT_OK(Do(std::move(write)));
+  EXPECT_EQ(version().counter, before.counter + 2) << "the write was not retried";
+  EXPECT_LT(world_.clock.Now() - leased, 200ms);
 }
 
 TEST_P(Story, Trap6RotAtTheEndOfThePrimarysLogDoesNotSettleReplicasBackwards) {

@@ -29,7 +29,7 @@ TEST(Storm, EveryPromiseHoldsAndEveryFaultIsReached) {
   for (std::uint64_t seed = first; seed < first + count; ++seed) {
     const StormOutcome outcome = RunStorm({.seed = seed});
     EXPECT_TRUE(outcome.violation.empty())
-        << outcome.violation << "; replay with ARK_SEEDS=" << seed;
+        << "violation: " << outcome.violation << "; replay with ARK_SEEDS=" << seed;
     for (const auto& [what, times] : outcome.reached) storms_reaching[what] += times > 0 ? 1 : 0;
   }
   SetLogSink(nullptr);

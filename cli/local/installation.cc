@@ -14,12 +14,16 @@ namespace {
 namespace fs = std::filesystem;
 
 // Relative to the folder of `ark`.
-constexpr std::array<std::pair<std::string_view, std::string_view>, 6> kBuildFolders{{
+constexpr std::array<std::pair<std::string_view, std::string_view>, 10> kBuildFolders{{
+    {"ark", "."},
+    {"ark-libvirt", "libvirt"},
     {"ark-manager", "../manager"},
     {"ark-chunk", "../chunk-server/daemon"},
     {"ark-store", "../ark-store"},
     {"ark-agent", "../agent"},
     {"ark-qemu.so", "../qemu-block"},
+    {"ark-emulator", "../qemu-block"},
+    {"ark-nbdkit.so", "../frontends/nbdkit"},
     {"ark-fio.so", "../frontends/fio"},
 }};
 
@@ -28,8 +32,10 @@ Result<std::string> FindOwn(const std::string& file, std::string_view installed_
   const fs::path here = fs::read_symlink("/proc/self/exe", failure).parent_path();
   const fs::path installed = (here / installed_folder / file).lexically_normal();
   if (fs::is_regular_file(installed, failure)) return installed.string();
+  // ark-libvirt is built one folder down.
+  const fs::path cli = here.filename() == "libvirt" ? here.parent_path() : here;
   for (const auto& [name, folder] : kBuildFolders) {
-    const fs::path built = (here / folder / file).lexically_normal();
+    const fs::path built = (cli / folder / file).lexically_normal();
     if (name == file && fs::is_regular_file(built, failure)) return built.string();
   }
   return Error(
@@ -37,24 +43,28 @@ Result<std::string> FindOwn(const std::string& file, std::string_view installed_
       fmt::format("{} is missing; install Ark again with tools/install", installed.string()));
 }
 
-Result<std::string> FindEtcd() {
+Result<std::string> FindInPath(const std::string& program, std::string_view package) {
   const char* variable = secure_getenv("PATH");
   std::istringstream folders(
       fmt::format("{}:/usr/local/bin:/usr/bin", variable != nullptr ? variable : ""));
   for (std::string folder; std::getline(folders, folder, ':');) {
     std::error_code failure;
-    const fs::path path = fs::absolute(fs::path(folder) / "etcd", failure);
+    const fs::path path = fs::absolute(fs::path(folder) / program, failure);
     if (!folder.empty() && fs::is_regular_file(path, failure) && access(path.c_str(), X_OK) == 0) {
       return path.string();
     }
   }
-  return Error(ErrorCode::kNotFound, "etcd is not in PATH; install the package etcd-server");
+  return Error(ErrorCode::kNotFound,
+               fmt::format("{} is not in PATH; install the package {}", program, package));
 }
 
 }  // namespace
 
 Result<std::string> FindDaemonProgram(const std::string& program) {
-  return program == "etcd" ? FindEtcd() : FindOwn(program, ".");
+  if (program == "etcd") return FindInPath(program, "etcd-server");
+  if (program != "nbdkit") return FindOwn(program, ".");
+  ARK_TRY(FindPreload("ark-nbdkit.so"));
+  return FindInPath(program, "nbdkit");
 }
 
 Result<std::string> FindPreload(const std::string& library) {

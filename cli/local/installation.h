@@ -9,9 +9,9 @@
 
 namespace ark {
 
-// One of Ark's daemons, or etcd, which comes from PATH.
+// One of Ark's programs, or etcd or nbdkit, which come from PATH.
 Result<std::string> FindDaemonProgram(const std::string& program);
-// "ark-qemu.so" or "ark-fio.so".
+// A file of lib/ark, such as "ark-qemu.so" or "ark-fio.so".
 Result<std::string> FindPreload(const std::string& library);
 
 }  // namespace ark

@@ -8,6 +8,7 @@
 #include <sstream>
 
 #include "base/text/json.h"
+#include "cli/local/installation.h"
 #include "restore/file_io.h"
 
 namespace ark {
@@ -19,9 +20,10 @@ constexpr std::uint64_t kVersion = 1;
 std::string AnyPort(const Layout& layout) {
   return (layout.node ? layout.node->address : "127.0.0.1") + ":0";
 }
+std::string HostPrefix(const Layout& layout) { return layout.node ? layout.node->host + "-" : ""; }
 // Unique in the cluster.
 std::string NumberedName(const Layout& layout, std::string_view kind, std::size_t index) {
-  return fmt::format("{}{}-{}", layout.node ? layout.node->host + "-" : "", kind, index + 1);
+  return fmt::format("{}{}-{}", HostPrefix(layout), kind, index + 1);
 }
 
 // etcd has no access control here, so it listens on sockets in run/, which only the cluster's owner
@@ -110,6 +112,30 @@ Daemon Agent(const std::string& ark_dir, const Layout& layout) {
       "ark-agent", {"--name", name, "--data", path, "--dir", ark_dir, "--listen", AnyPort(layout)}};
 }
 
+Daemon Gateway(const std::string& ark_dir, const Layout& layout) {
+  const std::string socket = NbdSocketPath(ark_dir);
+  // A socket's address has room for 107 bytes, and a daemon's working folder is run/.
+  const std::string address = socket.size() < 108 ? socket : "/proc/self/cwd/../nbd.sock";
+  Daemon daemon{ark_dir,
+                HostPrefix(layout) + "nbd",
+                "nbd",
+                socket,
+                "nbdkit",
+                {"--foreground", "--log=stderr", "--unix", address, "--filter=blocksize",
+                 FindPreload("ark-nbdkit.so").value_or("ark-nbdkit.so"), "dir=" + ark_dir,
+                 "socket=" + socket, "minblock=512", "maxdata=32M"}};
+  for (const std::uint64_t uid : layout.allowed_uids) {
+    daemon.arguments.push_back(fmt::format("allow-uid={}", uid));
+  }
+  return daemon;
+}
+
+Daemon Listener(const std::string& ark_dir, const Layout& layout) {
+  return {ark_dir,       HostPrefix(layout) + "libvirt",
+          "libvirt",     layout.libvirt,
+          "ark-libvirt", {"libvirt", "listen", "--connect=" + layout.libvirt}};
+}
+
 Json EncodeNode(const NodeSettings& node) {
   return Json::Object({{"host", node.host},
                        {"rack", node.rack},
@@ -126,6 +152,10 @@ void DecodeAdditions(const Json& json, Layout& layout) {
                               device["threads"].AsUnsigned().value_or(1)});
   }
   for (const Json& name : json["retired"].Elements()) layout.retired.push_back(Text(name));
+  for (const Json& uid : json["allowed_uids"].Elements()) {
+    layout.allowed_uids.push_back(uid.AsUnsigned().value_or(0));
+  }
+  layout.libvirt = Text(json["libvirt"]);
   if (const Json node = json["node"]; node["host"].AsString()) {
     layout.node = {Text(node["host"]), Text(node["rack"]), Text(node["address"]),
                    Text(node["etcd"]), node["manager_port"].AsUnsigned().value_or(0)};
@@ -151,6 +181,8 @@ std::string EncodeLayout(const Layout& layout) {
                        {"store_paths", layout.store_paths},
                        {"devices", devices},
                        {"retired", layout.retired},
+                       {"allowed_uids", layout.allowed_uids},
+                       {"libvirt", layout.libvirt},
                        {"node", layout.node ? EncodeNode(*layout.node) : Json()}})
              .Dump() +
          "\n";
@@ -192,6 +224,8 @@ std::string HostOf(const Layout& layout) { return layout.node ? layout.node->hos
 std::string LayoutPath(const std::string& ark_dir) { return ark_dir + "/local.json"; }
 
 std::string ConfigPath(const std::string& ark_dir) { return ark_dir + "/cluster.json"; }
+
+std::string NbdSocketPath(const std::string& ark_dir) { return ark_dir + "/nbd.sock"; }
 
 Result<std::optional<Layout>> LoadLayout(const std::string& ark_dir) {
   const std::string path = LayoutPath(ark_dir);
@@ -235,6 +269,11 @@ std::vector<Daemon> DaemonsOf(const std::string& ark_dir, const Layout& layout) 
     daemons.push_back(Store(ark_dir, layout, index));
   }
   daemons.push_back(Agent(ark_dir, layout));
+  for (const std::uint64_t uid : layout.allowed_uids) {
+    daemons.back().arguments.push_back(fmt::format("--allow-uid={}", uid));
+  }
+  daemons.push_back(Gateway(ark_dir, layout));
+  if (!layout.libvirt.empty()) daemons.push_back(Listener(ark_dir, layout));
   std::erase_if(daemons, [&](const Daemon& daemon) {
     return std::ranges::count(layout.retired, daemon.name) > 0;
   });

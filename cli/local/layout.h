@@ -44,6 +44,9 @@ struct Layout {
   std::vector<std::string> store_paths{};
   std::vector<AddedDevice> devices{};
   std::vector<std::string> retired{};  // Names of daemons that are not started any more.
+  // From `ark libvirt setup`: who else may open volumes, and the URI that the listener watches.
+  std::vector<std::uint64_t> allowed_uids{};
+  std::string libvirt{};
   // A node has no etcd, and no chunk servers but those of `devices`.
   std::optional<NodeSettings> node{};
   friend bool operator==(const Layout&, const Layout&) = default;
@@ -62,6 +65,7 @@ std::string HostOf(const Layout& layout);
 std::string LayoutPath(const std::string& ark_dir);
 // Of cluster.json, which the manager of a one-machine cluster writes when it starts.
 std::string ConfigPath(const std::string& ark_dir);
+std::string NbdSocketPath(const std::string& ark_dir);
 
 // In the order of starting; each uses those before it.
 std::vector<Daemon> DaemonsOf(const std::string& ark_dir, const Layout& layout);

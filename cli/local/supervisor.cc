@@ -1,6 +1,7 @@
 #include "cli/local/supervisor.h"
 
 #include <fmt/core.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -29,10 +30,17 @@ constexpr Duration kHandicapLimit = 3s;
 // The port that a dead manager has left there may become another cluster's.
 void ForgetAddress(const Daemon& daemon) {
   if (daemon.HasArgument("--write-config")) unlink(ConfigPath(daemon.ark_dir).c_str());
+  // nbdkit does not replace a socket.
+  if (daemon.role == "nbd") unlink(daemon.path.c_str());
 }
 
 bool HasJoined(const Daemon& daemon, bool launched, const v1::ClusterStatus& status) {
-  if (daemon.role == "etcd" || daemon.role == "manager") return true;
+  if (daemon.role == "etcd" || daemon.role == "manager" || daemon.role == "libvirt") return true;
+  if (daemon.role == "nbd") {
+    // The gateway opens its socket to others once it listens.
+    struct stat socket{};
+    return stat(daemon.path.c_str(), &socket) == 0 && (socket.st_mode & S_IWOTH) != 0;
+  }
   return std::ranges::any_of(status.members(), [&](const v1::MemberStatus& member) {
     // "failed" and "out" may be what the manager remembers of an earlier run.
     const std::string& state = member.state();
@@ -145,7 +153,7 @@ Result<std::vector<std::string>> BringDown(const std::vector<Daemon>& daemons) {
   std::vector<std::string> stopped;
   Status outcome;
   // The manager goes before the chunk servers, or it would take their ends for failures.
-  for (const std::string_view roles : {"agent", "manager", "chunk store etcd"}) {
+  for (const std::string_view roles : {"libvirt nbd", "agent", "manager", "chunk store etcd"}) {
     std::vector<Daemon> alive;
     for (const Daemon& daemon : daemons) {
       if (roles.find(daemon.role) == std::string_view::npos ||

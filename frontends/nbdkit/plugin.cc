@@ -5,6 +5,7 @@
 #define THREAD_MODEL NBDKIT_THREAD_MODEL_PARALLEL
 
 #include <nbdkit-plugin.h>
+#include <sys/prctl.h>
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -76,9 +77,12 @@ int CheckConfiguration() {
 }
 
 // The socket listens by now. Like the agent's, it admits by the peer's uid and not by its mode.
-int OpenSocketToAll() {
+int BecomeDaemon() {
   const std::string& socket = TheGateway().socket;
-  if (socket.empty() || chmod(socket.c_str(), 0666) == 0) return 0;
+  if (socket.empty()) return 0;
+  // nbdkit 1.32 ends with its parent even without --exit-with-parent, and `ark up` soon returns.
+  prctl(PR_SET_PDEATHSIG, 0);
+  if (chmod(socket.c_str(), 0666) == 0) return 0;
   nbdkit_error("cannot change the mode of %s: %m", socket.c_str());
   return -1;
 }
@@ -221,7 +225,7 @@ nbdkit_plugin plugin{
     .config_complete = CheckConfiguration,
     .config_help =
         "dir=FOLDER     The cluster's folder\n"
-        "socket=PATH    Open this unix socket to all, and admit by uid\n"
+        "socket=PATH    Be the cluster's daemon on this socket, and admit by uid\n"
         "allow-uid=UID  Admit this user too",
     .open = Open,
     .close = Close,
@@ -238,7 +242,7 @@ nbdkit_plugin plugin{
     .extents = Extents,
     .can_fast_zero = [](void*) { return 1; },
     .preconnect = Admit,
-    .after_fork = OpenSocketToAll,
+    .after_fork = BecomeDaemon,
     .list_exports = ListExports,
 };
 

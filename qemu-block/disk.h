@@ -10,6 +10,7 @@ typedef struct Disk {
   char* name;  // VOLUME or VOLUME@WHEN.
   bool is_point;
   bool has_own_directory;
+  char* nbd_uri;  // If it was opened as an export of the gateway.
   Bridge* bridge;
   ark_volume* volume;
   // True exactly while QEMU has the node writable and active, or is reopening it to be so.
@@ -39,3 +40,7 @@ int coroutine_fn disk_co_truncate(BlockDriverState* bs, int64_t size, bool exact
 int64_t disk_getlength(BlockDriverState* bs);
 int64_t disk_get_allocated(BlockDriverState* bs);
 void disk_refresh_limits(BlockDriverState* bs, Error** errp);
+
+// From now on `driver` opens the NBD nodes that name an export of a cluster's gateway.
+void dispatch_nbd_to(BlockDriver* driver);
+void add_snapshot_calls(BlockDriver* driver);

@@ -44,6 +44,8 @@ static void disk_parse_filename(const char* filename, QDict* options, Error** er
   if (name != NULL) qdict_put_str(options, "volume", name);
 }
 
+static bool is_qemu_img(void) { return strcmp(program_invocation_short_name, "qemu-img") == 0; }
+
 static bool wants_to_write(int flags) {
   return (flags & (BDRV_O_RDWR | BDRV_O_INACTIVE)) == BDRV_O_RDWR;
 }
@@ -74,8 +76,7 @@ static int refuse_to_write_point(const Disk* disk, Error** errp) {
 
 static ark_open_options options_for(QemuOpts* opts, int flags) {
   // That is how `qemu-img convert` opens its target. No guest is ever made to wait by default.
-  const bool importing =
-      (flags & BDRV_O_NO_FLUSH) && strcmp(program_invocation_short_name, "qemu-img") == 0;
+  const bool importing = (flags & BDRV_O_NO_FLUSH) && is_qemu_img();
   const uint64_t stall_seconds = MIN(qemu_opt_get_number(opts, "stall-limit", 0), UINT32_MAX);
   return (ark_open_options){
       .struct_size = sizeof(ark_open_options),
@@ -134,6 +135,7 @@ static void disk_close(BlockDriverState* bs) {
   stop_writing(disk);
   bridge_free(disk->bridge);
   g_free(disk->name);
+  g_free(disk->nbd_uri);
 }
 
 static void on_sealed(void* busy, int result, const char* message) { *(bool*)busy = false; }
@@ -206,8 +208,11 @@ static int disk_get_info(BlockDriverState* bs, BlockDriverInfo* info) {
 // Left empty, the name becomes "json:{...}" with the strong options.
 static void disk_refresh_filename(BlockDriverState* bs) {
   const Disk* disk = bs->opaque;
-  if (disk->has_own_directory) return;
-  g_snprintf(bs->exact_filename, sizeof bs->exact_filename, PREFIX "%s", disk->name);
+  if (disk->nbd_uri != NULL) {
+    pstrcpy(bs->exact_filename, sizeof bs->exact_filename, disk->nbd_uri);
+  } else if (!disk->has_own_directory) {
+    g_snprintf(bs->exact_filename, sizeof bs->exact_filename, PREFIX "%s", disk->name);
+  }
 }
 
 static char* disk_dirname(BlockDriverState* bs, Error** errp) {
@@ -265,7 +270,11 @@ static void log_to_qemu(int priority, const char* message) { warn_report("ark: %
 
 static void register_driver(void) {
   ark_set_logger(log_to_qemu);
+  // A system emulator lists snapshots under its big lock whenever its disks are queried, and a
+  // guest must never wait for a store.
+  if (is_qemu_img()) add_snapshot_calls(&ark_driver);
   bdrv_register(&ark_driver);
+  dispatch_nbd_to(&ark_driver);
   // Registered this early, it runs after the handlers with which a program closes its disks itself.
   (void)atexit(seal_at_exit);
 }

@@ -37,7 +37,8 @@ __attribute__((constructor)) static void load_driver(void) {
   if (!matches) {
     (void)fprintf(stderr,
                   "ark: the driver was built for Debian's QEMU " ARK_QEMU_VERSION
-                  ", and %s is another version, so ark:// disks are unavailable. "
+                  ", and %s is another version, so ark:// disks are unavailable, and "
+                  "libvirt's Ark disks go through the slower NBD gateway. "
                   "Use that QEMU, or build Ark again with tools/install.\n",
                   program_invocation_short_name);
   } else if (dlopen("$ORIGIN/ark-qemu-driver.so", RTLD_NOW) == NULL) {

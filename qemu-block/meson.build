@@ -14,6 +14,8 @@ qemu_driver = shared_module(
   'driver.c',
   'io.c',
   'bridge.c',
+  'dispatch.c',
+  'snapshots.c',
   name_prefix: '',
   include_directories: root_include,
   c_args: [
@@ -37,6 +39,18 @@ qemu_loader = shared_module(
   name_prefix: '',
   c_args: ['-D_GNU_SOURCE', '-DARK_QEMU_VERSION="@0@"'.format(qemu_version)],
   link_depends: qemu_driver,
+  install: true,
+  install_dir: get_option('libdir') / 'ark',
+)
+
+executable(
+  'ark-emulator',
+  'emulator.c',
+  c_args: [
+    '-D_GNU_SOURCE',
+    '-DARK_QEMU_PROGRAM="qemu-system-@0@"'.format(host_machine.cpu_family()),
+  ],
+  link_depends: qemu_loader,
   install: true,
   install_dir: get_option('libdir') / 'ark',
 )

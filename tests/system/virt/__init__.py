@@ -1,0 +1,1 @@
+"""Hosts with a real libvirtd, and guests for them."""

@@ -150,6 +150,9 @@ class Appliance final : public GuestFiles {
   Status Launch(const std::vector<ApplianceDisk>& disks, const std::string& scratch) {
     // Under libvirt, QEMU would not get our environment.
     ARK_TRY(Check(GUESTFS(set_backend)(handle_, "direct"), "setting up libguestfs"));
+    // Both save seconds without KVM. What the machine writes is thrown away.
+    GUESTFS(set_autosync)(handle_, 0);
+    GUESTFS(set_append)(handle_, "cryptomgr.notests");
     for (std::size_t i = 0; i < disks.size(); ++i) {
       const std::string overlay = fmt::format("{}/{}.qcow2", scratch, i);
       ARK_TRY(CreateOverlay(overlay, false, disks[i].point, disks[i].size));

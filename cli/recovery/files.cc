@@ -1,6 +1,5 @@
 // ark files
 
-#include <fcntl.h>
 #include <fmt/core.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -25,21 +24,24 @@ void SetVariable(const char* name, const std::string& value) {
   setenv(name, value.c_str(), 1);  // NOLINT(concurrency-mt-unsafe): no other thread exists yet.
 }
 
-// For the programs that libguestfs starts. The result must stay open while it does.
-Result<Fd> PrepareEnvironment(const Invocation& call) {
-  ARK_ASSIGN(const std::string path, FindPreload("ark-qemu.so"));
-  Fd driver(open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  if (!driver.valid()) return Error::FromErrno(errno, "cannot open " + path);
-  // Unlike the driver's path, this never has a space, at which the dynamic linker would split it.
-  SetVariable("LD_PRELOAD", fmt::format("/proc/{}/fd/{}", getpid(), driver.get()));
+// For the programs that libguestfs starts.
+Status PrepareEnvironment(const Invocation& call) {
+  ARK_ASSIGN(const std::filesystem::path driver, FindPreload("ark-qemu.so"));
+  // In two parts, since the dynamic linker would split a preloaded path at its spaces.
+  SetVariable("LD_LIBRARY_PATH", driver.parent_path());
+  SetVariable("LD_PRELOAD", driver.filename());
   SetVariable("ARK_DIR", call.ark_dir());
+  if (access("/lib/modules", F_OK) != 0) {
+    return Error(ErrorCode::kNotFound,
+                 "libguestfs needs the folder /lib/modules, even if it is empty; create it");
+  }
   // Otherwise it takes the host's kernel, which a container lacks.
   const Result<std::string> kernel = FindPreload("kernel/vmlinuz");
   if (kernel && secure_getenv("SUPERMIN_KERNEL") == nullptr) {
     SetVariable("SUPERMIN_KERNEL", *kernel);
     SetVariable("SUPERMIN_MODULES", std::filesystem::path(*kernel).replace_filename("modules"));
   }
-  return driver;
+  return {};
 }
 
 struct OpenedPoint {
@@ -51,7 +53,7 @@ struct OpenedPoint {
 
 Result<OpenedPoint> Open(Invocation& call) {
   ARK_ASSIGN(const PointName wanted, GivenPastPoint(call));
-  ARK_ASSIGN(const Fd driver, PrepareEnvironment(call));
+  ARK_TRY(PrepareEnvironment(call));
   ARK_ASSIGN(const auto session, Session::Start(call.ark_dir()));
   ARK_ASSIGN(const Instant instant, ResolveInstant(call, *session, wanted));
   const std::string& path = call.Text("PATH");

@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+import re
+import time
 
 from guest import Guest
 from harness import ARK, MIB, ROOT, assert_same_bytes, run, wait_until
@@ -11,8 +13,35 @@ def test_demo_brings_back_destroyed_files_and_leaves_nothing_behind(scratch):
     environment = {**os.environ, "TMPDIR": str(scratch), "ARK_DIR": str(scratch / "the user's")}
     output = run(ROOT / "tools/demo", "--ark", ARK, env=environment, timeout=600).stdout
     assert "The only copy of the thesis.\n" in output and "Every file is back" in output
+    assert "/dev/vda / ext4" in output and "thesis.txt.locked" in output
+    assert re.search(r"rescued .* running ", output) and "fsck: clean" in output
     assert not list(scratch.iterdir())
     assert run("pgrep", "-f", scratch, check=False).stdout == ""
+
+
+def test_a_busy_filesystem_passes_fsck_at_20_random_points(shared, scratch, rng):
+    name = shared.create("64M")
+    guest = Guest(shared, name)
+    guest("mkfs.ext4 -q /dev/vda && mount -t ext4 -o commit=1 /dev/vda /mnt && sync")
+    began = time.time()
+    guest("cd /mnt; for w in a b c; do (for i in $(seq 30); do mkdir -p $w/$i; "
+          "dd if=/bin/busybox of=$w/$i/new bs=$((i * 3000)) count=1 conv=fsync status=none; "
+          "mv $w/$i/new $w/$i/kept; ln $w/$i/kept $w/link$i; rm -rf $w/$((i - 5)); "
+          "[ $((i % 10)) != 0 ] || fstrim /mnt; done) & done; wait")
+    ended = time.time()
+    guest.quit()
+    shared.ark("sync", name)
+
+    image, states = scratch / "disk", set()
+    for _ in range(20):
+        shared.ark("export", f"{name}@{rng.uniform(began, ended):.6f}", image, "--yes")
+        states.add(hashlib.md5(image.read_bytes()).digest())
+        assert "needs_recovery" in run("dumpe2fs", "-h", image).stdout
+        # As a mount would: this replays the journal, and checks nothing.
+        replay = run("e2fsck", "-p", image, check=False)
+        assert replay.returncode in (0, 1) and "check forced" not in replay.stdout, replay
+        run("e2fsck", "-fn", image)
+    assert len(states) > 5
 
 
 def test_guest_with_an_iothread_writes_trims_and_grows_its_disk(shared):

@@ -33,6 +33,7 @@ class Survey {
   Status Take(const std::string& ark_dir, ManagerClient& manager) {
     ARK_ASSIGN(const std::optional<Layout> layout, LoadLayout(ark_dir));
     if (layout) {
+      nbd_socket_ = NbdSocketPath(ark_dir);
       for (const Daemon& daemon : DaemonsOf(ark_dir, *layout)) AddProcess(daemon, !layout->node);
       stopped_ = !manager.Addresses() && std::ranges::all_of(rows_, [](const DaemonRow& row) {
         return row.state == "dead";
@@ -47,6 +48,15 @@ class Survey {
     if (health_ != v1::HEALTH_UNAVAILABLE) AskManager(manager);
     std::ranges::stable_sort(problems_, std::greater(), &v1::ClusterProblem::severity);
     return {};
+  }
+
+  void AddAttachments(ManagerClient& manager) {
+    if (!answered_) return;
+    const auto list = manager.Call(manager_rpc::kListVolumes, {}, kStatusLimit);
+    if (!list) return;
+    for (const v1::VolumeRecord& volume : list->volumes()) {
+      if (volume.has_holder()) attached_.push_back(volume);
+    }
   }
 
   bool stopped() const { return stopped_; }
@@ -81,9 +91,17 @@ class Survey {
                                   {"summary", problem.summary()},
                                   {"advice", problem.advice()}}));
     }
+    Json attachments = Json::Array();
+    for (const v1::VolumeRecord& volume : attached_) {
+      attachments.Push(Json::Object({{"volume", volume.name()},
+                                     {"agent", volume.holder().agent()},
+                                     {"program", volume.holder().program()},
+                                     {"path", PathOf(volume.holder())}}));
+    }
     const auto known = [this](std::uint64_t number) { return answered_ ? Json(number) : Json(); };
     return Json::Object({{"health", Health()},
-                         {"nbd_socket", Json()},
+                         {"nbd_socket", nbd_socket_},
+                         {"attachments", attachments},
                          {"daemons", daemons},
                          {"problems", problems},
                          {"work", std::vector(status_.work().begin(), status_.work().end())},
@@ -112,10 +130,19 @@ class Survey {
                              : "-",
                        row.path});
     }
-    return text + "\n" + FormatTable(table);
+    Table attachments{{"ATTACHED", "AGENT", "PROGRAM", "PATH"}};
+    for (const v1::VolumeRecord& volume : attached_) {
+      const v1::WriterHolder& holder = volume.holder();
+      attachments.push_back({volume.name(), holder.agent(), holder.program(), PathOf(holder)});
+    }
+    return text + "\n" + FormatTable(table) +
+           (attached_.empty() ? "" : "\n" + FormatTable(attachments));
   }
 
  private:
+  static std::string PathOf(const v1::WriterHolder& holder) {
+    return holder.program() == "nbdkit" ? "gateway" : "native";
+  }
   static std::string_view Severity(v1::ClusterHealth health) {
     if (health == v1::HEALTH_OK) return "warning";
     return health == v1::HEALTH_DEGRADED ? "degraded" : "unavailable";
@@ -187,6 +214,8 @@ class Survey {
   v1::ClusterHealth health_ = v1::HEALTH_OK;
   std::vector<v1::ClusterProblem> problems_;
   std::vector<DaemonRow> rows_;
+  std::vector<v1::VolumeRecord> attached_;
+  std::optional<std::string> nbd_socket_;
   bool answered_ = false;
   bool stopped_ = false;  // By `ark down`.
 };
@@ -200,6 +229,7 @@ Status ShowStatus(Invocation& call) {
   ManagerClient manager(call.ark_dir());
   Survey survey;
   ARK_TRY(survey.Take(call.ark_dir(), manager));
+  survey.AddAttachments(manager);
   call.Report(survey.AsJson(), survey.AsText());
   if (survey.stopped()) return NotRunning(call.ark_dir());
   return {};

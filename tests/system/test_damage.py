@@ -45,7 +45,7 @@ def test_flipped_bits_are_mended_by_reads_and_by_scrub(site):
     scrub = site.json("scrub", "--wait")
     assert 0 < scrub["repaired"] < SHARDS and scrub["lost"] == 0
     assert site.json("scrub", "--wait")["repaired"] == 0
-    assert [site.state_of(server) for server in site.servers] == ["up"] * 3
+    assert [site.state_of(server) for server in site.servers] == ["running"] * 3
 
     # The first server's copies really are whole again: now they are the only ones.
     for server in site.servers[1:]:
@@ -100,6 +100,12 @@ def fill_pool(site):
     raise AssertionError("the pool never filled")
 
 
+def remove(site, filler):
+    filler.qemu.process.communicate()
+    site.ark("rm", filler.volume, "--yes")
+    site.settle()
+
+
 def test_full_pool_refuses_new_data_and_serves_the_rest(site):
     site.start(device_mib=64)
     writer = site.writer(mib=16)
@@ -110,9 +116,7 @@ def test_full_pool_refuses_new_data_and_serves_the_rest(site):
     assert "No space left on device" in filler.qemu("write -P 9 120M 8M", check=False)
     writer.verify()
 
-    filler.qemu.close()
-    site.ark("rm", "filler", "--yes")
-    site.settle()
+    remove(site, filler)
     writer.start()
     writer.stop()
 
@@ -129,9 +133,7 @@ def test_guest_pauses_on_a_full_pool_and_resumes_intact(site):
     wait_until(lambda: guest.qmp("query-status")["status"] == "io-error", "the guest to pause")
     assert guest.qmp("query-block")[0]["io-status"] == "nospace"
 
-    filler.qemu.close()
-    site.ark("rm", "filler", "--yes")
-    site.settle()
+    remove(site, filler)
     guest.qmp("cont")
     assert "8+0 records out" in guest._answer()
     guest("dd if=/dev/vda bs=1M count=8 iflag=direct | cmp - /tmp/data")

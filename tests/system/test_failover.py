@@ -12,8 +12,8 @@ def survive(site, writer, fault, mend):
     site.await_health("degraded")
     writer.progress()
     mend()
-    site.settle()
     writer.progress()
+    site.settle()
 
 
 def test_guest_survives_the_death_of_each_server(site):
@@ -46,7 +46,7 @@ PARTITIONS = {
 
 
 @pytest.mark.parametrize("partition", [
-    name if name in ("isolated", "deaf_to_one_peer") else pytest.param(name, marks=pytest.mark.long)
+    name if name == "deaf_to_one_peer" else pytest.param(name, marks=pytest.mark.long)
     for name in PARTITIONS])
 def test_guest_survives_a_partition(site, partition):
     site.start()
@@ -93,7 +93,7 @@ def test_stale_server_started_first_after_an_interrupted_rebuild_never_wins(site
     # The guest is still asking, and would notice an answer from the old data.
     site.await_health("unavailable")
     stale.start()
-    wait_until(lambda: site.state_of(stale) == "up", "the stale server to report")
+    wait_until(lambda: site.state_of(stale) == "running", "the stale server to report")
     assert site.health() == "unavailable"
     for server in current:
         server.start()

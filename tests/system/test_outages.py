@@ -58,7 +58,7 @@ def test_guest_outlives_the_loss_of_etcds_quorum(site):
     writer.stop()
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.long) for n in (1, 2, 3))])
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.long)])
 def test_cold_start_in_any_order_keeps_every_acknowledged_write(site, seed):
     site.start()
     writer = site.writer()

@@ -1,8 +1,10 @@
 """A cluster laid out as an operator would: each chunk server and hypervisor on its own host."""
 
+import contextlib
 import json
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -42,18 +44,13 @@ class Daemon:
         self.process.send_signal(signal.SIGCONT)
 
 
-class Hypervisor(Cluster):
-    """A host with an agent, where `ark` and QEMU run."""
+class Node(Cluster):
+    """A host where `ark` runs."""
 
     def __init__(self, site, name):
         self.host = site.network.add_host(name)
         launcher, *self._prefix = self.host.command(ARK)
         super().__init__(site.folder / name, launcher)
-        self.dir.mkdir()
-        (self.dir / "cluster.json").symlink_to(site.folder / "cluster.json")
-        self.agent = Daemon(site, name, self.host, BUILD_DIR / "agent/ark-agent", "--name", name,
-                            "--dir", self.dir, "--data", self.dir / "agent",
-                            "--listen", f"{self.host.address}:0")
 
     def ark(self, *arguments, **options):
         return super().ark(*self._prefix, *arguments, **options)
@@ -62,16 +59,29 @@ class Hypervisor(Cluster):
         return super().spawn(*self._prefix, *arguments, **options)
 
 
+class Hypervisor(Node):
+    """A host with an agent, where QEMU runs."""
+
+    def __init__(self, site, name):
+        super().__init__(site, name)
+        self.dir.mkdir()
+        (self.dir / "cluster.json").symlink_to(site.folder / "cluster.json")
+        self.agent = Daemon(site, name, self.host, BUILD_DIR / "agent/ark-agent", "--name", name,
+                            "--dir", self.dir, "--data", self.dir / "agent",
+                            "--listen", f"{self.host.address}:0")
+
+
 class Site:
     def __init__(self, folder):
         self.folder = folder
         self.network = Network()
         self.daemons = []
         self.hypervisors = []
+        self.writers = []
 
     def lay_out(self, servers=3, device_mib=128, etcd_members=1, hypervisors=1):
         self.control = self.network.add_host("control")
-        self.etcd = self._etcd_members(etcd_members)
+        self.etcd = self.etcd_members(etcd_members)
         self.manager = Daemon(
             self, "manager", self.control, BUILD_DIR / "manager/ark-manager", "--name", "manager",
             "--etcd", ",".join(f"{member.host.address}:2379" for member in self.etcd),
@@ -95,7 +105,7 @@ class Site:
         for hypervisor in self.hypervisors:
             wait_until((hypervisor.dir / "agent.sock").exists, "the agent's socket")
 
-    def _etcd_members(self, count):
+    def etcd_members(self, count):
         hosts = [self.network.add_host(f"etcd{n + 1}") for n in range(count)]
         members = ",".join(f"{host.name}=http://{host.address}:2380" for host in hosts)
         return [Daemon(self, host.name, host, "etcd", "--name", host.name,
@@ -105,6 +115,17 @@ class Site:
                        "--listen-client-urls", f"http://{host.address}:2379",
                        "--advertise-client-urls", f"http://{host.address}:2379")
                 for host in hosts]
+
+    def compact_etcd(self):
+        """Drops all of etcd's past, through its JSON gateway."""
+        host = self.etcd[0].host
+        url = f"http://{host.address}:2379/v3/kv"
+        host.admin(sys.executable, "-c", f"""if True:
+            import json, urllib.request
+            direct = urllib.request.build_opener(urllib.request.ProxyHandler({{}}))
+            header = json.load(direct.open("{url}/range", b'{{"key": "AA=="}}'))["header"]
+            direct.open("{url}/compaction", json.dumps({{"revision": header["revision"]}}).encode())
+        """)
 
     def _server(self, name, device_mib):
         host = self.network.add_host(name)
@@ -119,7 +140,8 @@ class Site:
     def writer(self, mib=32, volume="disk"):
         """A writer of a new volume."""
         self.ark("create", volume, f"{mib}M")
-        return Writer(self.hypervisor, volume, mib)
+        self.writers.append(Writer(self.hypervisor, volume, mib))
+        return self.writers[-1]
 
     def status(self):
         """None if `ark status` reaches no manager."""
@@ -137,8 +159,11 @@ class Site:
         wait_until(lambda: self.health() in accepted, f"the health to be {' or '.join(accepted)}")
 
     def settle(self):
-        self.await_health("ok")
-        self.ark("wait", "--timeout", PATIENCE // 2)
+        with contextlib.ExitStack() as stack:
+            for writer in self.writers:
+                stack.enter_context(writer.slowly())
+            self.await_health("ok")
+            self.ark("wait", "--timeout", PATIENCE // 2)
 
     def close(self):
         """Returns the daemons that had ended by themselves."""

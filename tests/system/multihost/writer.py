@@ -3,6 +3,7 @@
 It drives the stock qemu-io, so each request takes the path of a real guest's.
 """
 
+import contextlib
 import itertools
 import random
 import threading
@@ -25,6 +26,8 @@ class Writer:
         self._thread = None
         self._stopping = threading.Event()
         self._failure = None
+        # Leaves the two cores to the cluster.
+        self._pause = 0.005
         self.qemu = hypervisor.open(volume, "-t", "none")
 
     def write(self, start, count, byte):
@@ -51,6 +54,13 @@ class Writer:
         """Waits for more IO. The default is enough to need every server."""
         goal = self.batches + batches
         wait_until(lambda: self.check() or self.batches >= goal, "the guest's IO to go on")
+
+    @contextlib.contextmanager
+    def slowly(self):
+        """Few enough requests that the latency guard lets repair run flat out."""
+        usual, self._pause = self._pause, 0.4
+        yield
+        self._pause = usual
 
     def check(self):
         if self._failure:
@@ -125,8 +135,7 @@ class Writer:
 
     def _work(self):
         try:
-            # The pause leaves the two cores to the cluster.
-            while not self._stopping.wait(0.005):
+            while not self._stopping.wait(self._pause):
                 self._step()
                 self.batches += 1
         except Exception as failure:

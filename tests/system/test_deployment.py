@@ -1,0 +1,72 @@
+"""docs/deployment.md, followed step by step on hosts that are network namespaces."""
+
+import pytest
+
+from harness import wait_until
+from multihost.site import Node, site_fixture  # noqa: F401
+from multihost.writer import Writer
+
+
+@pytest.fixture
+def nodes(site):
+    made = [Node(site, f"host{n + 1}") for n in range(4)]
+    yield made
+    for node in made:
+        print(node.logs(15))
+        node.destroy()
+
+
+def test_a_cluster_is_built_by_command_and_outlives_its_leaders_host(site, nodes):
+    site.etcd = site.etcd_members(3)
+    for member in site.etcd:
+        member.start()
+    etcd = ",".join(f"{member.host.address}:2379" for member in site.etcd)
+    first, second, third, fourth = nodes
+    managers = [word for node in nodes[:3] for word in ("--manager", f"{node.host.address}:7400")]
+
+    def enrol(node, *command):
+        node.ark(*command, *managers, "--name", node.host.name, "--address", node.host.address,
+                 "--rack", f"rack-{node.host.name}")
+        node.ark("device", "add", node.dir / "disk", "--size", "128M")
+
+    enrol(first, "cluster", "init", "--etcd", etcd)
+    first.fails("pool", "create", "default", saying="there are 1")
+    enrol(second, "node", "join", "--etcd", etcd)
+    enrol(third, "node", "join", "--etcd", etcd)
+    for node in (second, third):
+        node.ark("store", "add", node.dir / "history")
+    first.ark("pool", "create", "default", "--domain", "rack")
+    first.ark("wait", "--timeout", 60)
+    third.ark("create", "disk", "32M")
+    writer = Writer(third, "disk", 32)
+    writer.write_every_shard()
+    writer.start()
+
+    enrol(fourth, "node", "join")
+    with writer.slowly():
+        fourth.ark("wait", "--timeout", 60)
+    assert all(node["used"] > 0 and node["agent"] == "up" for node in fourth.json("node", "ls"))
+    fourth.fails("device", "replace", "host2-device-1", fourth.dir / "other", "--size", "128M",
+                 saying="is on node 'host2'")
+
+    # The managers watch no keys, so they need none of etcd's past.
+    site.compact_etcd()
+
+    # The first manager leads, and the guest needs another to take over before it can go on.
+    site.etcd[0].kill()
+    first.kill("manager", "chunk", "agent")
+    writer.progress()
+    wait_until(lambda: second.status()["health"] == "degraded", "another manager to answer")
+    second.ark("node", "rm", "host1", "--yes")
+    with writer.slowly():
+        second.ark("wait", "--timeout", 60)
+    assert [node["name"] for node in second.json("node", "ls")] == ["host2", "host3", "host4"]
+    writer.stop()
+    third.ark("sync", "disk")
+    assert fourth.read("disk@latest") == writer.image()
+
+    # The host returns. Its device is refused, and the host can forget it too.
+    first.fails("up", saying="removed from the cluster")
+    first.ark("device", "rm", "host1-device-1", "--yes")
+    first.ark("up")
+    first.ark("wait", "--timeout", 60)

@@ -9,26 +9,46 @@
 
 #include "block/block_int.h"
 #include "qapi/error.h"
-#include "qapi/qmp/qdict.h"
 #include "qemu/cutils.h"
 #include "qemu/error-report.h"
 #include "qemu/module.h"
 #include "qemu/option.h"
 
-#if QEMU_VERSION_MAJOR != 7 || QEMU_VERSION_MINOR != 2
-#error "The driver supports QEMU 7.2. Configure with -Dqemu=disabled to build Ark without it."
-#endif
+#if QEMU_VERSION_MAJOR == 7 && QEMU_VERSION_MINOR == 2
+
+#include "qapi/qmp/qdict.h"
 
 // Fields of BlockDriver.
 #define COMPAT_OPEN bdrv_file_open
 #define COMPAT_GETLENGTH bdrv_getlength
 #define COMPAT_GET_INFO bdrv_get_info
 #define COMPAT_GET_ALLOCATED bdrv_get_allocated_file_size
-#define COMPAT_PLUG bdrv_io_plug
-#define COMPAT_UNPLUG bdrv_io_unplug
+#define COMPAT_SET_BATCHING(driver, begin, end) \
+  ((driver)->bdrv_io_plug = (begin), (driver)->bdrv_io_unplug = (end))
 
 // The handler keeps running in a drained section, which waits for the replies that it receives.
 static inline void compat_watch_fd(AioContext* context, int fd, IOHandler* on_readable,
                                    void* opaque) {
   aio_set_fd_handler(context, fd, false, on_readable, NULL, NULL, NULL, opaque);
 }
+
+#elif QEMU_VERSION_MAJOR == 10 && QEMU_VERSION_MINOR == 0
+
+#include "block/block-io.h"
+#include "qobject/qdict.h"
+
+#define COMPAT_OPEN bdrv_open
+#define COMPAT_GETLENGTH bdrv_co_getlength
+#define COMPAT_GET_INFO bdrv_co_get_info
+#define COMPAT_GET_ALLOCATED bdrv_co_get_allocated_file_size
+// A driver is not told of a device's batches, so each new request leaves by itself.
+#define COMPAT_SET_BATCHING(driver, begin, end) ((void)(begin), (void)(end))
+
+static inline void compat_watch_fd(AioContext* context, int fd, IOHandler* on_readable,
+                                   void* opaque) {
+  aio_set_fd_handler(context, fd, on_readable, NULL, NULL, NULL, opaque);
+}
+
+#else
+#error "The driver supports QEMU 7.2 and 10.0. Configure with -Dqemu=disabled to do without it."
+#endif

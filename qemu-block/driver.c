@@ -259,8 +259,6 @@ static BlockDriver ark_driver = {
     .bdrv_co_block_status = disk_co_block_status,
     .bdrv_co_truncate = disk_co_truncate,
     .bdrv_refresh_limits = disk_refresh_limits,
-    .COMPAT_PLUG = disk_plug,
-    .COMPAT_UNPLUG = disk_unplug,
     .COMPAT_GETLENGTH = disk_getlength,
     .COMPAT_GET_ALLOCATED = disk_get_allocated,
     .COMPAT_GET_INFO = disk_get_info,
@@ -273,6 +271,7 @@ static void register_driver(void) {
   // A system emulator lists snapshots under its big lock whenever its disks are queried, and a
   // guest must never wait for a store.
   if (is_qemu_img()) add_snapshot_calls(&ark_driver);
+  COMPAT_SET_BATCHING(&ark_driver, disk_plug, disk_unplug);
   bdrv_register(&ark_driver);
   dispatch_nbd_to(&ark_driver);
   // Registered this early, it runs after the handlers with which a program closes its disks itself.

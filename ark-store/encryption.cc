@@ -215,6 +215,7 @@ class EncryptedFolder final : public Folder {
   }
   Status Link(const std::vector<NewName>& names) override { return folder_->Link(names); }
   Status Remove(const std::string& name) override { return folder_->Remove(name); }
+  Status Sync() override { return folder_->Sync(); }
   Result<FolderSpace> Space() override {
     ARK_ASSIGN(const FolderSpace space, folder_->Space());
     return FolderSpace{space.total_bytes / kSectorBytes * kSealedPayloadBytes,

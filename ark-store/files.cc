@@ -118,6 +118,8 @@ class PosixFolder final : public Folder {
     return {};
   }
 
+  Status Sync() override { return fsync(fd_.get()) == 0 ? Status() : Failed("syncing ", ""); }
+
   Result<FolderSpace> Space() override {
     struct statvfs status{};
     if (fstatvfs(fd_.get(), &status) != 0) return Failed("examining ", "");

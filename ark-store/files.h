@@ -46,8 +46,9 @@ class Folder {
   };
   // Gives files second names, which are durable on return.
   virtual Status Link(const std::vector<NewName>& names) = 0;
-  // A power cut may undo it.
+  // Until Sync(), a power cut may undo it.
   virtual Status Remove(const std::string& name) = 0;
+  virtual Status Sync() = 0;
   virtual Result<FolderSpace> Space() = 0;
 };
 

@@ -106,7 +106,7 @@ Status Store::LoadHistories() {
     if (!IsErased(**history)) {
       histories_.emplace(key, std::move(*history));
     } else if (!shelf_.read_only()) {
-      (void)TwinFile(shelf_.folder(), ManifestName(key)).Remove();
+      (void)RemoveErased(shelf_, key);
     }
   }
   return {};

@@ -76,6 +76,19 @@ std::shared_ptr<const Table> OpenTable(const Shelf& shelf, const HistoryKey& key
   return std::make_shared<const Table>(std::move(file), folder->PathOf(name), info);
 }
 
+Status RemoveErased(const Shelf& shelf, const HistoryKey& key) {
+  // Tables without a manifest would count as a history that is lost.
+  for (const bool layers : {false, true}) {
+    ARK_ASSIGN(const auto names, shelf.folder(layers).List());
+    for (const std::string& name : names) {
+      const auto file = ParseStoreFileName(name);
+      if (file && file->key == key && file->table > 0) ARK_TRY(shelf.folder(layers).Remove(name));
+    }
+    ARK_TRY(shelf.folder(layers).Sync());
+  }
+  return TwinFile(shelf.folder(), ManifestName(key)).Remove();
+}
+
 VolumeHistory::VolumeHistory(Shelf& shelf, const HistoryKey& key, std::uint64_t next_number)
     : shelf_(shelf),
       key_(key),
@@ -388,7 +401,7 @@ Status VolumeHistory::Edit(const Editor& editor, bool close_segment) {
   ARK_TRY(editor(next, Tables()));
   if (next.open_segment() > 0) *next.mutable_state() = manifest_.state();
   ARK_TRY(Commit(std::move(next)));
-  return manifest_.erased() ? manifest_file_.Remove() : Status();
+  return manifest_.erased() ? RemoveErased(shelf_, key_) : Status();
 }
 
 Status VolumeHistory::Replace(const spb::Manifest& copy) {

@@ -17,6 +17,8 @@ namespace ark {
 
 std::shared_ptr<const Table> OpenTable(const Shelf& shelf, const HistoryKey& key,
                                        const spb::TableInfo& info);
+// Removes the files of a history whose manifest says that it is erased.
+Status RemoveErased(const Shelf& shelf, const HistoryKey& key);
 
 // What one store holds of one lane of one volume: a manifest, the tables that it lists, and an open
 // segment. Safe on any thread.

@@ -45,20 +45,20 @@ void AddCopy(const Copy& copy, Stamp head, BatchBuilder& batch) {
   }
 }
 
-void AddLaneShare(ByteRange range, std::uint32_t lane, std::uint32_t lanes, RangeSet& set) {
-  if (lanes == 1) return set.Add(range);
-  for (std::uint64_t at = NextInLane(range.offset, lane, lanes); at < range.end();) {
-    const std::uint64_t end = std::min(range.end(), RoundUp(at + 1, kLaneStripeBytes));
-    set.Add({at, end - at});
-    at = NextInLane(end, lane, lanes);
+}  // namespace
+
+void AddLaneShare(RangeSet changes, std::uint32_t lane, std::uint32_t lanes, RangeSet& dirty) {
+  while (!changes.empty()) {
+    const ByteRange range = changes.TakeFirst(kVolumeBytesMax);
+    for (std::uint64_t at = NextInLane(range.offset, lane, lanes); at < range.end();) {
+      const std::uint64_t end = std::min(range.end(), RoundUp(at + 1, kLaneStripeBytes));
+      dirty.Add({at, end - at});
+      at = NextInLane(end, lane, lanes);
+    }
   }
 }
 
-}  // namespace
-
-Task<Result<RangeSet>> FindChanges(const Source& source, std::uint32_t lane, Stamp since,
-                                   std::uint64_t size) {
-  Surroundings& surroundings = source.surroundings();
+Task<Result<RangeSet>> FindChanges(Surroundings& surroundings, Stamp since, std::uint64_t size) {
   Result<std::vector<ByteRange>> ranges = co_await surroundings.AskWriter(since);
   if (!ranges) {
     const std::unique_ptr<BlockDevice> disk = surroundings.OpenDisk(size);
@@ -66,7 +66,7 @@ Task<Result<RangeSet>> FindChanges(const Source& source, std::uint32_t lane, Sta
   }
   if (!ranges) co_return ranges.error().While("finding what changed");
   RangeSet changes;
-  for (const ByteRange& range : *ranges) AddLaneShare(range, lane, source.feed().lanes(), changes);
+  for (const ByteRange& range : *ranges) changes.Add(range);
   changes.Clip({0, size});
   co_return changes;
 }

@@ -9,10 +9,11 @@
 
 namespace ark {
 
-// Covers every change after `since` within `size` bytes of the lane: exactly while its writer lives
+// Covers every change after `since` within `size` bytes: exactly while its writer lives
 // and remembers, and otherwise by whole shards.
-Task<Result<RangeSet>> FindChanges(const Source& source, std::uint32_t lane, Stamp since,
-                                   std::uint64_t size);
+Task<Result<RangeSet>> FindChanges(Surroundings& surroundings, Stamp since, std::uint64_t size);
+// Adds to `dirty` the part of `changes` that lies in the lane.
+void AddLaneShare(RangeSet changes, std::uint32_t lane, std::uint32_t lanes, RangeSet& dirty);
 
 // Takes a few MiB from the start of `dirty`, reads them from the disk, and adds them as copies.
 Task<Status> CopySome(Source& source, BlockDevice& disk, RangeSet& dirty, Stamp head,

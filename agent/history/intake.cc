@@ -72,6 +72,11 @@ void Intake::Take(const RingRecord& record, Bytes payload, BootTime now) {
   // A writer may read the clock just before the ring is looked at, and send just after. Any time
   // up to the acknowledgement is as true, so the record takes the first that is still free.
   through_ = std::max(std::min(record.submitted(), now), through_ + Duration(1));
+  if (record.kind == RingKind::kOverflowed || record.kind == RingKind::kFailed) {
+    // A clock step would vouch for the last place until then, though changes since are missing.
+    CloseBatch();
+    place_.reset();
+  }
   const WallTime time = WallTimeOf(through_);
   const Stamp stamp{epoch_, record.sequence};
   const Record change{
@@ -89,7 +94,6 @@ void Intake::Take(const RingRecord& record, Bytes payload, BootTime now) {
   } else if (record.kind == RingKind::kResize) {
     add(RecordKind::kResize, record.length);
   } else {
-    CloseBatch();
     place_ = Place{stamp, record.length, time};
     feed_.Jump(*place_, ReasonFor(record.kind));
     hooks_.on_fed();

@@ -22,38 +22,26 @@ std::uint64_t NextInLane(std::uint64_t offset, std::uint32_t lane, std::size_t l
   return ahead == 0 ? offset : RoundDown(offset, kLaneStripeBytes) + ahead * kLaneStripeBytes;
 }
 
-void LaneBatches::Lane::CloseSkip() {
-  if (skip.length > 0) batch.Add(skip);
-  skip.length = 0;
-}
-
 void LaneBatches::Add(const Record& record, Bytes data) {
   ++records_;
   data_bytes_ += data.size();
-  for (std::uint32_t index = 0; index < lanes_.size(); ++index) {
-    Lane& lane = lanes_[index];
-    if (Concerns(record, index, lanes_.size())) {
-      lane.CloseSkip();
-      lane.batch.Add(record, data);
+  for (std::uint32_t lane = 0; lane < lanes_.size(); ++lane) {
+    if (Concerns(record, lane, lanes_.size())) {
+      lanes_[lane].Add(record, data);
     } else {
-      lane.skip.stamp = record.stamp;
-      lane.skip.time = record.time;
-      ++lane.skip.length;
+      lanes_[lane].Add({RecordKind::kSkip, record.stamp, record.time, 0, 1});
     }
   }
 }
 
-// A skip stands for at least one record, so no lane has more than the volume.
 bool LaneBatches::full() const {
   return records_ >= kBatchRecordsMax || data_bytes_ >= kBatchBytes;
 }
 
 std::vector<std::string> LaneBatches::Finish() {
   std::vector<std::string> batches;
-  for (Lane& lane : lanes_) {
-    lane.CloseSkip();
-    batches.push_back(lane.batch.Finish());
-  }
+  batches.reserve(lanes_.size());
+  for (BatchBuilder& lane : lanes_) batches.push_back(lane.Finish());
   records_ = data_bytes_ = 0;
   return batches;
 }

@@ -11,8 +11,8 @@ namespace ark {
 // The first offset from `offset` on that belongs to `lane`.
 std::uint64_t NextInLane(std::uint64_t offset, std::uint32_t lane, std::size_t lanes);
 
-// Deals one volume's records into a batch for each of its lanes. A lane is told of the changes that
-// pass it by with a skip, so all of the batches end at one stamp.
+// Deals one volume's records into a batch for each of its lanes. A lane is told of each change that
+// passes it by with a skip, so that one moment has the same stamp in every lane.
 class LaneBatches {
  public:
   explicit LaneBatches(std::uint32_t lanes) : lanes_(lanes) {}
@@ -25,13 +25,7 @@ class LaneBatches {
   std::vector<std::string> Finish();
 
  private:
-  struct Lane {
-    void CloseSkip();
-    BatchBuilder batch;
-    Record skip{.kind = RecordKind::kSkip};  // Of the changes since its last record.
-  };
-
-  std::vector<Lane> lanes_;
+  std::vector<BatchBuilder> lanes_;
   std::size_t records_ = 0;
   std::size_t data_bytes_ = 0;
 };

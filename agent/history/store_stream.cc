@@ -202,7 +202,10 @@ Task<Status> StoreStream::Open() {
   position_ = at;
   if (!at.in_gap) dirty_ = {};
   if (at.in_gap && !dirty_known_) {
-    ARK_CO_ASSIGN(dirty_, co_await FindChanges(source_, home_.lane, at.complete, at.size));
+    ARK_CO_ASSIGN(RangeSet changes,
+                  co_await FindChanges(source_.surroundings(), at.complete, at.size));
+    dirty_ = {};
+    AddLaneShare(std::move(changes), home_.lane, source_.feed().lanes(), dirty_);
     dirty_.Clip(DecodeResume(at.resume));
     copied_at_ = loop_.Now();
   }
@@ -255,7 +258,7 @@ Task<Status> StoreStream::Bridge() {
   hole_seen_.reset();
 
   Draft draft{.at = *position_, .cursor = feed.end()};
-  ARK_CO_ASSIGN(RangeSet changes, co_await FindChanges(source_, home_.lane, head, to.size));
+  ARK_CO_ASSIGN(RangeSet changes, co_await FindChanges(source_.surroundings(), head, to.size));
   if (changes.empty() && !draft.at.in_gap && draft.at.size == to.size) {
     // Nothing was lost after all.
     if (head.epoch != to.stamp.epoch) {
@@ -267,7 +270,7 @@ Task<Status> StoreStream::Bridge() {
                 to.stamp.sequence - draft.at.head.sequence);
     }
   } else {
-    while (!changes.empty()) dirty_.Add(changes.TakeFirst(kVolumeBytesMax));
+    AddLaneShare(std::move(changes), home_.lane, feed.lanes(), dirty_);
     dirty_.Clip({0, to.size});
     copied_at_ = loop_.Now();
     draft.open.Add(

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "base/text/quantities.h"
+#include "proto/history/batch.h"
 #include "proto/history/store_client.h"
 #include "proto/history/survey.h"
 
@@ -37,7 +38,9 @@ std::optional<PointDescriptor> Describe(const SurveyedVolume& volume, WallTime t
       if (found && (!best || found->stamp > best->stamp)) best = found;
     }
     if (!best || IsFalseStart(volume, best->stamp)) return std::nullopt;
-    point.size = best->size;
+    if (std::ranges::all_of(point.lanes, [&](auto& other) { return other.stamp < best->stamp; })) {
+      point.size = best->size;
+    }
     PointLane& lane = point.lanes.emplace_back(PointLane{best->stamp});
     for (const HistoryCopy& copy : copies) {
       if (Holds(copy.history, best->stamp)) lane.homes.push_back(copy.data_address);
@@ -95,6 +98,29 @@ Error RefuseTwice(const Survey& survey, WallTime time, const std::string& readin
           FormatTime(time), readings));
 }
 
+// One state has two stamps only between epochs, where histories that caught up in different ways
+// have different records.
+bool IsSameState(Stamp lower, Stamp higher) {
+  return lower == higher || (higher.sequence == kLastSequence && lower.epoch == higher.epoch) ||
+         (higher.sequence == 0 && lower.epoch < higher.epoch);
+}
+
+// Copies with different gaps may each know another reading of a time that the clock showed twice.
+// So each is taken at the `highest` stamp that any has found, or not at all.
+std::optional<LanePoint> Align(const spb::History& history, LanePoint own, LanePoint highest) {
+  if (Holds(history, highest.stamp)) return highest;
+  return IsSameState(own.stamp, highest.stamp) ? std::optional(own) : std::nullopt;
+}
+
+std::optional<PointDescriptor> AlignLanes(const SurveyedVolume& volume,
+                                          const PointDescriptor& point) {
+  const LanePoint highest{std::ranges::max(point.lanes, {}, &PointLane::stamp).stamp, point.size};
+  return Describe(volume, point.time, [&](const HistoryCopy& copy) {
+    const auto& readings = copy.history.readings();
+    return readings.empty() ? std::nullopt : Align(copy.history, PointOf(readings[0]), highest);
+  });
+}
+
 // The survey must have asked for readings at `time`.
 Result<PointDescriptor> ResolveTime(const Survey& survey, WallTime time) {
   for (const HistoryCopy* copy : CopiesOf(survey.volumes)) {
@@ -112,6 +138,10 @@ Result<PointDescriptor> ResolveTime(const Survey& survey, WallTime time) {
       const auto& readings = copy.history.readings();
       return readings.empty() ? std::nullopt : std::optional(PointOf(readings[0]));
     });
+    if (point && point->lanes.size() > 1) {
+      point = AlignLanes(volume, *point);
+      if (!point) return RefuseTwice(survey, time, "moments that no lane holds both of");
+    }
     if (point && found) return RefuseTwice(survey, time, "two volumes that held the name");
     if (point) found = std::move(point);
   }
@@ -193,16 +223,28 @@ Status PinReadings(const SurveyedVolume& volume, const std::string& snapshot, Wa
                  fmt::format("the history has only {} of that time",
                              count == 1 ? "one reading" : fmt::format("{} readings", count)));
   }
-  // A home that lacks one of the readings cannot tell which it has.
-  const auto has_it = [&](const spb::History& history) {
-    return history.readings_size() >= (reading == 0 ? 1 : std::max(count, 1));
+  const auto own_reading = [&](const spb::History& history) -> std::optional<LanePoint> {
+    const auto& readings = history.readings();
+    // A home that lacks one of the readings cannot tell which it has.
+    if (readings.empty() || (reading > 0 && readings.size() < count)) return std::nullopt;
+    // If the clock has shown this time before, the present is its last reading.
+    return PointOf(readings[(reading == 0 ? readings.size() : reading) - 1]);
+  };
+  LanePoint highest{};
+  for (const HistoryCopy* copy : CopiesOf({&volume, 1})) {
+    const auto own = own_reading(copy->history);
+    if (own && own->stamp >= highest.stamp) highest = *own;
+  }
+  const auto to_pin = [&](const spb::History& history) {
+    const auto own = own_reading(history);
+    return own ? Align(history, *own, highest) : std::nullopt;
   };
   for (const LaneCopies& copies : volume.lanes) {
     bool held = false;
     bool coming = copies.empty();
     for (const HistoryCopy& copy : copies) {
       const spb::History& history = copy.history;
-      held = held || has_it(history);
+      held = held || to_pin(history).has_value();
       coming = coming || (history.readings().empty() && history.trouble().empty() &&
                           history.position().time() < NanosOf(time));
     }
@@ -210,14 +252,13 @@ Status PinReadings(const SurveyedVolume& volume, const std::string& snapshot, Wa
     if (!held) return RefuseTime(TimelineOf({&volume, 1}), time);
   }
   for (const HistoryCopy* copy : CopiesOf({&volume, 1})) {
-    const auto& readings = copy->history.readings();
-    if (!has_it(copy->history)) continue;
+    const std::optional<LanePoint> point = to_pin(copy->history);
+    if (!point) continue;
     spb::KeepRequest request;
     spb::Pin& pin = *request.mutable_add_snapshot();
     pin.set_snapshot(snapshot);
     pin.set_time(NanosOf(time));
-    // If the clock has shown this time before, the present is its last reading.
-    *pin.mutable_stamp() = readings[(reading == 0 ? readings.size() : reading) - 1].stamp();
+    Assign(pin.mutable_stamp(), point->stamp);
     ARK_TRY(Keep(*copy, request));
   }
   return {};

@@ -142,6 +142,12 @@ Status MemoryFolder::Remove(const std::string& name) {
   return {};
 }
 
+Status MemoryFolder::Sync() {
+  ARK_TRY(Change());
+  removed_.clear();
+  return {};
+}
+
 Result<FolderSpace> MemoryFolder::Space() {
   return FolderSpace{capacity_bytes_, capacity_bytes_ - std::min(capacity_bytes_, used_bytes())};
 }

@@ -23,6 +23,7 @@ class MemoryFolder final : public Folder {
   Result<std::shared_ptr<File>> Create(const std::string& name) override;
   Status Link(const std::vector<NewName>& names) override;
   Status Remove(const std::string& name) override;
+  Status Sync() override;
   Result<FolderSpace> Space() override;
 
   // After `changes` more writes, syncs and the like, the next `failures` fail with kIo. A failed

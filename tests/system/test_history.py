@@ -220,6 +220,8 @@ def test_timeline_diff_and_info_describe_what_was_written(shared, scratch, rng):
     assert "incompressible writes began" in shared.ark("timeline", guest.name).stdout
     assert shared.json("diff", quiet, f"{guest.name}@latest")["ranges"] == [
         {"offset": MIB, "length": 6 * MIB}, {"offset": 10 * MIB + 512, "length": KIB}]
+    info = shared.json("info", guest.name)
+    assert 6 * MIB < info["history_bytes"] < 7 * MIB and info["stores_full_in_seconds"] > 0
 
     shared.ark("snapshot", "create", f"{guest.name}@before", "--at", quiet.partition("@")[2])
     guest.check((f"{guest.name}@before", bytes([7]) * 16 * MIB))

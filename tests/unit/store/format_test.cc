@@ -32,10 +32,12 @@ std::string WithVersion2(std::string bytes, std::size_t end) {
 }
 
 // Another zstd may compress differently, so these bytes are read, and not compared with new ones.
-constexpr std::string_view kGoldenBatch = "@BATCH@";
+constexpr std::string_view kGoldenBatch =
+    "41524b42daf39cd701000100010000000100000013000000300000003d000000fcefc9cc28b52ffd203d3d0100b001"
+    "00000000020300286bee000400020013c770e7dc72070053a5000d03c4c01290085a50704528b52ffd6000014d0000"
+    "1078780100fb2ac002";
 
 TEST(Format, ReadsTheGoldenBatch) {
-  if (getenv("GOLD")) { BatchBuilder b; b.Add({RecordKind::kWrite, {WriterEpoch(2), 3}, WallTime(4s), 1024}, AsBytes(std::string(512, 'x'))); b.SetResume("r"); puts(("GOLD " + Hex(b.Finish())).c_str()); return; }
   const std::string bytes = Unhex(kGoldenBatch);
   const auto batch = ParseBatch(AsBytes(bytes));
   ASSERT_OK(batch);
@@ -65,24 +67,35 @@ TEST(Format, HeadersHaveTheirGoldenBytesAndRefuseOtherVersions) {
   MemoryFolder folder;
   const auto file = *folder.Create("table");
   ASSERT_OK(WriteTableHeader(*file, 0x1234));
-  EXPECT_EQ(Hex(folder.Contents("table")), "@TABLE@");
+  EXPECT_EQ(Hex(folder.Contents("table")), "41524b546f74babf0100000034120000");
   ASSERT_OK(file->Write(0, AsBytes(WithVersion2(folder.Contents("table"), 16))));
   EXPECT_TRUE(FailsWith(ReadTableHeader(*file, "table"), ErrorCode::kUnsupported, "version 2"));
 
   TwinFile twin(folder, "twin");
   ASSERT_OK(twin.Save("value"));
-  EXPECT_EQ(Hex(folder.Contents("twin-b")), "@TWIN@");
-  ASSERT_OK((*folder.Open("twin-a"))->Write(0, AsBytes(WithVersion2(folder.Contents("twin-a"), 29))));
+  EXPECT_EQ(Hex(folder.Contents("twin-b")),
+            "41524b4d0ea0d7120100000001000000000000000500000076616c7565");
+  ASSERT_OK(
+      (*folder.Open("twin-a"))->Write(0, AsBytes(WithVersion2(folder.Contents("twin-a"), 29))));
   EXPECT_TRUE(FailsWith(twin.Load(), ErrorCode::kUnsupported, "version 2"));
 }
 
 TEST(Format, APointDescriptorSurvivesEncodingAndNothingShorterDecodes) {
-  const PointDescriptor point{ClusterId(1), VolumeId(2), "v", WallTime(Duration(3)), 512,
-                              {{{WriterEpoch(4), 5}, {"a"}}}};
+  const PointDescriptor point{ClusterId(1),          VolumeId(2), "v",
+                              WallTime(Duration(3)), 512,         {{{WriterEpoch(4), 5}, {"a"}}}};
   std::string bytes = EncodePoint(point);
   EXPECT_EQ(Hex(bytes),
-            "41524b5001000000" "0100000000000000" "0200000000000000" "0300000000000000" "0002000000000000"
-            "0100000076" "01000000" "0400000000000000" "0500000000000000" "01000000" "0100000061");
+            "41524b5001000000"
+            "0100000000000000"
+            "0200000000000000"
+            "0300000000000000"
+            "0002000000000000"
+            "0100000076"
+            "01000000"
+            "0400000000000000"
+            "0500000000000000"
+            "01000000"
+            "0100000061");
   EXPECT_EQ(*DecodePoint(AsBytes(bytes)), point);
   for (std::size_t i = 0; i < bytes.size(); ++i) EXPECT_FALSE(DecodePoint(AsBytes(bytes).first(i)));
   bytes[4] = 2;

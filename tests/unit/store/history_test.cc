@@ -240,5 +240,27 @@ TEST(History, APointNeedsEveryLane) {
   EXPECT_TRUE(FailsWith(rig.Resolve(start + 15s), ErrorCode::kOutOfRange));
 }
 
+TEST(History, LanesAreNeverJoinedFromDifferentReadingsOfOneTime) {
+  Rig rig;
+  rig.facts.name = "wide";
+  rig.facts.volume = VolumeId(2);
+  rig.facts.lanes = 2;
+  const WallTime start = rig.facts.created;
+  const Stamp begun{WriterEpoch(1), 0};
+  const Stamp later{WriterEpoch(1), 9};
+  // One lane stops at 20 s. The other has a gap, in which the clock went back, and ends it at 10 s.
+  std::array<BatchBuilder, 2> lanes;
+  for (BatchBuilder& lane : lanes) lane.Add({RecordKind::kBegin, begun, start, 0, Rig::kSize});
+  lanes[0].Add({RecordKind::kMark, begun, start + 20s});
+  lanes[1].Add({RecordKind::kGap, later, start + 10s, 0, Rig::kSize});
+  lanes[1].Add({RecordKind::kValid, later, start + 10s});
+  for (const std::uint32_t lane : {0, 1}) {
+    const std::string batch = lanes.at(lane).Finish();
+    ASSERT_OK(rig.store().Open(rig.facts, lane));
+    ASSERT_OK(rig.store().Append({rig.facts.cluster, rig.facts.volume, lane}, 0, {&batch, 1}));
+  }
+  EXPECT_TRUE(FailsWith(rig.Resolve(start + 10s), ErrorCode::kOutOfRange, "twice"));
+}
+
 }  // namespace
 }  // namespace ark

@@ -3,6 +3,7 @@ test(
   executable(
     'store-test',
     'damage_test.cc',
+    'encryption_test.cc',
     'format_test.cc',
     'history_test.cc',
     'point_test.cc',

@@ -206,6 +206,29 @@ TEST(Retention, ARemovedVolumeGoesOnceItsSnapshotsHave) {
   EXPECT_EQ(rig.folder().used_bytes(), 0);
 }
 
+TEST(Retention, APowerCutDoesNotBringBackHalfOfAnErasedHistory) {
+  for (std::uint64_t seed = 0; seed < 30; ++seed) {
+    Rig rig(1, "continuous=1s", seed);
+    rig.Write(0, kBlockBytes);
+    rig.Send();
+    rig.facts.removed = rig.clock.WallNow();
+    SetPolicy(rig, rig.facts.policy);
+    rig.clock.Advance(2s);
+    rig.store().Tick();
+    while (rig.store().MergeStep()) continue;
+    ASSERT_EQ(rig.folder().used_bytes(), 0);
+    rig.Restart(0, /*cut_power=*/true);
+    EXPECT_EQ(rig.store().Health().problems, std::vector<std::string>()) << seed;
+  }
+}
+
+TEST(Retention, APublishedHistoryCannotBeHiddenAgain) {
+  Rig rig;
+  rig.facts.staged = true;
+  SetPolicy(rig, rig.facts.policy);
+  EXPECT_EQ(rig.client().List()->size(), 1U);
+}
+
 TEST(Retention, AFullStoreStopsNewHistoryAndNothingElse) {
   for (const bool by_quota : {true, false}) {
     Rig rig;

@@ -65,7 +65,7 @@ def snapshots(cluster: Cluster, settings: Settings, report: Report) -> list[list
     note(f"History: {count} snapshots")
     volumes = ("few", "many")
     for volume in volumes:
-        cluster.ark("create", volume, "64M")
+        cluster.ark("create", volume, "8M")
         fio.run_fio(cluster.fio(volume, fio.FILL.arguments()), "write")
 
     def take(volume: str, index: int) -> float:
@@ -79,17 +79,18 @@ def snapshots(cluster: Cluster, settings: Settings, report: Report) -> list[list
 
     for index in range(count - sample):
         if index % 20 == 0:
-            cluster.ark("exec", "qemu-io", "-f", "raw", "-c", f"write {index * 4}k 4k", "ark://many")
+            cluster.ark("exec", "qemu-io", "-f", "raw", "-c", f"write {index}k 4k", "ark://many")
         take("many", index)
     took = [[take(volume, count + index) for volume in volumes] for index in range(sample)]
     latencies = [[latency_us(volume) for volume in volumes] for _ in range(5)]
-    first, last = map(statistics.median, zip(*took))
-    light, heavy = map(statistics.median, zip(*latencies))
+    first, last = (statistics.median(pair[side] for pair in took) for side in (0, 1))
+    light, heavy = (statistics.median(pair[side] for pair in latencies) for side in (0, 1))
     report.sections["snapshots"] = {"count": count, "took_ms": took, "write_us": latencies}
     report.at_most(f"Snapshot {count:,} against the first", last / first, 1.2, "×")
     report.at_most(f"Write latency with {count:,} snapshots", heavy / light, 1.2, "×")
-    return [[f"A snapshot, ms: the first {sample}, the last of {count:,}", number(first), number(last)],
-            [f"4 KiB write, µs: with {sample} snapshots, with {count:,}", number(light), number(heavy)]]
+    return [[f"A snapshot, ms: the first, the {count:,}th", number(first), number(last)],
+            [f"4 KiB write, µs: with {sample} snapshots, with {count:,}",
+             number(light), number(heavy)]]
 
 
 def catch_up(cluster: Cluster, settings: Settings, report: Report) -> list[list[str]]:
@@ -134,11 +135,11 @@ class Scaling:
     rss_mib: float
 
 
-def program(settings: Settings, *candidates: str) -> str:
-    for path in (settings.ark.parents[1] / candidate for candidate in candidates):
-        if path.exists():
-            return str(path)
-    raise BenchError(f"{candidates[0]} is not built beside {settings.ark}; use tools/bench")
+def program(settings: Settings, name: str) -> str:
+    path = settings.ark.parents[1] / name
+    if not path.exists():
+        raise BenchError(f"{path} is not built; use tools/bench")
+    return str(path)
 
 
 def load_store(settings: Settings, folder: Path, writes: int) -> tuple[list[str], float, int]:
@@ -153,11 +154,12 @@ def load_store(settings: Settings, folder: Path, writes: int) -> tuple[list[str]
 
     command = [program(settings, "ark-store/ark-store"), f"--data={folder}",
                f"--listen=127.0.0.1:{port}"]
+    loader = program(settings, "bench/history-load")
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as store:
         try:
             wait_until(listening, "the store")
             began = time.monotonic()
-            printed = run([program(settings, "bench/history-load"), f"127.0.0.1:{port}", str(writes)])
+            printed = run([loader, f"127.0.0.1:{port}", str(writes)])
             took = time.monotonic() - began
             return printed.splitlines(), took, proc_figure(store.pid, "status", "VmHWM")
         finally:
@@ -176,7 +178,8 @@ def long_history(settings: Settings, writes: int) -> Scaling:
         for write, offset in (map(int, line.split()) for line in reversed(samples)):
             point = f"ark://loaded@{int(created) + write // 1000}.{write % 1000:03}"
             began = time.monotonic()
-            dump = cluster.ark("exec", "qemu-io", "-r", "-f", "raw", "-c", f"read -v {offset} 512", point)
+            dump = cluster.ark("exec", "qemu-io", "-r", "-f", "raw", "-c", f"read -v {offset} 512",
+                               point)
             opens.append(time.monotonic() - began)
             if write.to_bytes(8, "little").hex(" ") not in dump.partition("\n")[0]:
                 raise BenchError(f"{point} does not hold write {write}")

@@ -108,8 +108,7 @@ def prepare(cluster: Cluster, mib: int) -> None:
     remove(cluster, "dense")
 
 
-def run_section(cluster: Cluster, settings: Settings, report: Report) -> None:
-    note("Instant restore")
+def measure(cluster: Cluster, settings: Settings, report: Report) -> None:
     mib, rounds = settings.scale.volume_mib, range(settings.scale.rounds)
     prepare(cluster, mib)
     sizes = {"dense": mib * MIB, "sparse": 1024 * GIB}
@@ -146,3 +145,15 @@ def run_section(cluster: Cluster, settings: Settings, report: Report) -> None:
     report.at_least("Fill over what the devices can write",
                     median(fills, "mb_per_second") / statistics.median(bares), 0.8, "×")
     report.at_most("CPU per GiB exported", median(exports, "all"), 2, " s")
+
+
+def run_section(settings: Settings, report: Report) -> None:
+    """On a cluster of its own, whose processes do nothing else."""
+    note("Instant restore")
+    cluster = Cluster(settings.ark, settings.folder / "ark-restore")
+    try:
+        cluster.ark("up", "--prefill",
+                    "--device-size", f"{settings.scale.volume_mib * 10 // 7 + 192}M")
+        measure(cluster, settings, report)
+    finally:
+        cluster.ark("down")

@@ -158,17 +158,17 @@ def test_json_name_reaches_the_cluster_that_it_names(shared):
 
 def test_only_a_writable_node_is_the_writer(shared):
     name = shared.create("1M")
-    with shared.open(name, "-r") as disk:
-        shared.qemu_io(name, "write -P 1 0 4k")
-        disk("read -P 1 0 4k")
-        disk("reopen -w")
-        assert is_held(shared, name)
-        disk("write -P 2 0 4k")
-        shared.qemu_io(name, "read -P 2 0 4k", read_only=True)
-        disk("reopen -r")
-        with shared.open(name):
-            assert name in disk("reopen -w", check=False)
-        disk("read -P 2 0 4k")
+    disk = shared.open(name, "-r")
+    shared.qemu_io(name, "write -P 1 0 4k")
+    disk("read -P 1 0 4k")
+    disk("reopen -w")
+    assert is_held(shared, name)
+    disk("write -P 2 0 4k")
+    shared.qemu_io(name, "read -P 2 0 4k", read_only=True)
+    disk("reopen -r")
+    with shared.open(name):
+        assert name in disk("reopen -w", check=False)
+    disk("read -P 2 0 4k")
 
 
 def test_second_writer_is_refused_until_the_first_is_killed(shared):
@@ -210,11 +210,11 @@ def test_full_pool_is_enospc_and_discarding_cures_it(make_cluster):
     cluster.up("--device-size", "64M")
     name = cluster.new_name()
     cluster.ark("create", name, "1G")
-    with cluster.open(name) as disk:
-        assert "write failed: No space left on device" in disk("write -P 1 0 80M", check=False)
-        disk("read -P 1 0 1M")
-        disk("discard 0 1G")
-        wait_until(lambda: "wrote" in disk("write -P 2 512M 1M", check=False), "free space")
+    disk = cluster.open(name)
+    assert "write failed: No space left on device" in disk("write -P 1 0 80M", check=False)
+    disk("read -P 1 0 1M")
+    disk("discard 0 1G")
+    wait_until(lambda: "wrote" in disk("write -P 2 512M 1M", check=False), "free space")
 
 
 def test_absent_servers_hang_neither_the_monitor_nor_a_disk_with_a_stall_limit(cluster):
@@ -243,3 +243,41 @@ def test_preload_does_nothing_in_other_programs(shared):
     done = shared.ark("exec", "env", "LD_BIND_NOW=1", "cat", "/proc/self/maps")
     assert "ark-qemu.so" in done.stdout and "ark-qemu-driver.so" not in done.stdout
     assert done.stderr == ""
+
+
+def test_qemu_img_snapshots_are_ark_snapshots(shared):
+    name = shared.create("1M")
+    shared.qemu_io(name, "write -P 1 0 4k")
+    qemu_img(shared, "snapshot", "-c", "first", f"ark://{name}")
+    shared.qemu_io(name, "write -P 2 0 4k")
+    shared.ark("snapshot", "create", f"{name}@second")
+    listing = qemu_img(shared, "snapshot", "-l", f"ark://{name}")
+    assert [line.split()[1] for line in listing.splitlines()[2:]] == ["first", "second"]
+    shared.qemu_io(f"{name}@first", "read -P 1 0 4k")
+    for option, snapshot, saying in [("-c", "first", "already"), ("-c", "1st", "letter"),
+                                     ("-a", "first", "ark revert"), ("-d", "absent", "not found")]:
+        shared.fails("exec", "qemu-img", "snapshot", option, snapshot, f"ark://{name}",
+                     saying=saying)
+    qemu_img(shared, "snapshot", "-d", "first", f"ark://{name}")
+    assert [each["name"] for each in shared.json("snapshot", "ls", name)] == ["second"]
+
+
+def test_only_exports_of_the_gateway_are_dispatched_to_the_driver(shared, scratch):
+    name = shared.create("1M")
+    # Another server, with the same names.
+    (scratch / "plain").write_bytes(b"\5" * 4096)
+    shared.spawn("exec", "qemu-nbd", "-t", "-f", "raw", "-k", scratch / "nbd.sock", "-x",
+                 f"ark/{name}", f"--pid-file={scratch}/pid", scratch / "plain")
+    wait_until((scratch / "pid").exists, "qemu-nbd")
+    machine = Machine(shared)
+    for node, folder in ("ours", shared.dir), ("theirs", scratch):
+        machine.qmp("blockdev-add", driver="nbd", node_name=node, export=f"ark/{name}",
+                    server={"type": "unix", "path": f"{folder}/nbd.sock"})
+    nodes = {node["node-name"]: node for node in machine.qmp("query-named-block-nodes")}
+    assert (nodes["ours"]["drv"], nodes["theirs"]["drv"]) == ("ark", "nbd")
+    assert nodes["ours"]["file"] == f"nbd+unix:///ark/{name}?socket={shared.dir}/nbd.sock"
+    machine.io("ours", "write -P 1 0 4k")
+    machine.io("theirs", "read -P 5 0 4k")
+    machine.qmp("blockdev-del", node_name="ours")
+    shared.qemu_io(name, "read -P 1 0 4k")
+    assert "fail" not in machine.quit()

@@ -25,6 +25,7 @@ ark_agent = executable(
   'ark-agent',
   'agent.cc',
   'filler.cc',
+  'catalog_requests.cc',
   'host.cc',
   'local_volume.cc',
   'main.cc',

@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <cerrno>
 
+#include "agent/catalog_requests.h"
+
 #include "agent/parents.h"
 
 namespace ark {
@@ -97,6 +99,11 @@ class SocketServer::Session {
       case AgentOp::kParent:
       case AgentOp::kFilled:
         return AnswerAboutParent(op, body);
+      case AgentOp::kListVolumes:
+      case AgentOp::kListSnapshots:
+      case AgentOp::kCreateSnapshot:
+      case AgentOp::kRemoveSnapshot:
+        return AnswerCatalogRequest(host_, agent_, op, std::string(body));
       default:
         return AnswerWriter(op, body);
     }
@@ -208,6 +215,7 @@ class SocketServer::Session {
     request.set_id(volume.record().id());
     request.mutable_holder()->set_agent(host_.name);
     request.mutable_holder()->set_attachment(token);
+    request.mutable_holder()->set_program(host_.locks.ProgramOf(token));
     ARK_CO_ASSIGN(v1::VolumeAndMap acquired,
                   co_await host_.Call(manager_rpc::kAcquireWriter, request));
     volume.Update(acquired.volume());

@@ -5,6 +5,7 @@
 #include <sys/file.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <csignal>
 #include <cstdlib>
@@ -92,6 +93,14 @@ bool WriterLocks::IsDying(std::uint64_t token) const {
   if (found == writers_.end()) return false;
   const std::string pending = ProcessStatus(found->second.process, "ShdPnd:\t");
   return (std::strtoull(pending.c_str(), nullptr, 16) >> (SIGKILL - 1) & 1) != 0;
+}
+
+std::string WriterLocks::ProgramOf(std::uint64_t token) const {
+  const pid_t process = writers_.contains(token) ? writers_.at(token).process : 0;
+  std::string name = ProcessStatus(process, "Name:\t");
+  // A process names itself with any bytes, and protobuf takes only UTF-8.
+  std::ranges::replace_if(name, [](unsigned char c) { return c < ' ' || c > '~'; }, '?');
+  return name;
 }
 
 std::string WriterLocks::Describe(std::uint64_t token) const {

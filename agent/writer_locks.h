@@ -32,6 +32,8 @@ class WriterLocks {
   bool IsDying(std::uint64_t token) const;
   // "qemu-system-x86 (pid 1234)".
   std::string Describe(std::uint64_t token) const;
+  // Empty if the process cannot be seen.
+  std::string ProgramOf(std::uint64_t token) const;
 
  private:
   struct Writer {

@@ -14,6 +14,7 @@
 #include "base/text/ascii.h"
 #include "base/text/quantities.h"
 #include "restore/file_io.h"
+#include "restore/image_writer.h"
 #include "restore/qcow2.h"
 
 namespace ark {
@@ -61,41 +62,38 @@ class RawSource final : public CopySource {
   std::uint64_t file_bytes_;
 };
 
-// Starts the write-back, so that the last fsync has little to do and progress is honest.
-Status WriteBehind(int fd, std::uint64_t offset, Bytes bytes, const std::string& path) {
-  constexpr std::size_t kWorthStartingBytes = 256 * kKiB;
-  ARK_TRY(WriteFully(fd, offset, bytes, path));
-  if (bytes.size() >= kWorthStartingBytes) {
-    sync_file_range(fd, static_cast<off_t>(offset), static_cast<off_t>(bytes.size()),
-                    SYNC_FILE_RANGE_WRITE);
-  }
-  return {};
-}
-
 class RawFileTarget final : public CopyTarget {
  public:
-  explicit RawFileTarget(std::unique_ptr<PendingFile> file) : file_(std::move(file)) {}
+  explicit RawFileTarget(std::unique_ptr<PendingFile> file)
+      : file_(std::move(file)), writer_(file_->fd(), file_->path()) {}
   Task<Status> Write(std::uint64_t offset, Buffer data) override {
-    co_return WriteBehind(file_->fd(), offset, data.bytes(), file_->path());
+    co_return writer_.Write(offset, std::move(data));
   }
-  Task<Status> Finish() override { co_return file_->Publish(); }
+  Task<Status> Finish() override {
+    ARK_CO_TRY(writer_.Drain());
+    co_return file_->Publish();
+  }
 
  private:
   std::unique_ptr<PendingFile> file_;
+  ImageWriter writer_;
 };
 
 // A block device or a stream: it has no holes, so it is given the zeros as well.
 class DenseTarget final : public CopyTarget {
  public:
   DenseTarget(std::string path, Fd file, bool is_device, std::uint64_t size)
-      : path_(std::move(path)), file_(std::move(file)), is_device_(is_device), size_(size) {}
+      : path_(std::move(path)), file_(std::move(file)), size_(size) {
+    if (is_device) device_.emplace(file_.get(), path_);
+  }
 
   Task<Status> Write(std::uint64_t offset, Buffer data) override {
     ARK_CO_TRY(ZeroUpTo(offset));
-    co_return Append(data.bytes());
+    co_return Append(std::move(data));
   }
   Task<Status> Finish() override {
     ARK_CO_TRY(ZeroUpTo(size_));
+    if (device_) ARK_CO_TRY(device_->Drain());
     // Pipes cannot be synced, and need not be.
     if (fsync(file_.get()) != 0 && errno != EINVAL && errno != EROFS) {
       co_return Error::FromErrno(errno, "writing " + path_);
@@ -104,25 +102,25 @@ class DenseTarget final : public CopyTarget {
   }
 
  private:
-  Status Append(Bytes bytes) {
-    const std::uint64_t offset = std::exchange(position_, position_ + bytes.size());
-    return is_device_ ? WriteBehind(file_.get(), offset, bytes, path_)
-                      : WriteFully(file_.get(), std::nullopt, bytes, path_);
+  Status Append(Buffer data) {
+    const std::uint64_t offset = std::exchange(position_, position_ + data.size());
+    return device_ ? device_->Write(offset, std::move(data))
+                   : WriteFully(file_.get(), std::nullopt, data.bytes(), path_);
   }
 
   Status ZeroUpTo(std::uint64_t end) {
     std::array<std::uint64_t, 2> range{position_, end - position_};
-    if (is_device_ && end > position_ && ioctl(file_.get(), BLKZEROOUT, range.data()) == 0)
+    if (device_ && end > position_ && ioctl(file_.get(), BLKZEROOUT, range.data()) == 0)
       position_ = end;
     while (position_ < end) {
-      ARK_TRY(Append(zeros_.bytes().first(std::min(zeros_.size(), end - position_))));
+      ARK_TRY(Append(zeros_.Slice(0, std::min(zeros_.size(), end - position_))));
     }
     return {};
   }
 
   std::string path_;
   Fd file_;
-  bool is_device_;
+  std::optional<ImageWriter> device_;
   std::uint64_t size_;
   std::uint64_t position_ = 0;
   Buffer zeros_ = Buffer::Zeroed(kMiB);

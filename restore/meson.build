@@ -11,6 +11,7 @@ restore_dep = declare_dependency(
     'file_io.cc',
     'guest_files.cc',
     'image.cc',
+    'image_writer.cc',
     'overlay.cc',
     'qcow2.cc',
     'qcow2_truncation.cc',

@@ -1,6 +1,7 @@
 #include "client/restoring/parent.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "base/crc32c.h"
 
@@ -37,7 +38,8 @@ Task<Result<Blocks>> ReadAsBlocks(BlockDevice& device, ByteRange range, std::uin
     info = {.state = BlockState::kZero};
     if (IsAllZero(block)) continue;
     info = {.crc32c = Crc32c(block), .state = BlockState::kData};
-    if (block.data() != data.data() + kept) std::ranges::copy(block, data.data() + kept);
+    if (block.data() != data.data() + kept)
+      std::memcpy(data.data() + kept, block.data(), kBlockBytes);
     kept += kBlockBytes;
   }
   Blocks blocks{infos, data.Slice(0, kept)};

@@ -190,6 +190,9 @@ Status Restore(Invocation& call) {
     for (const char* option : {"--no-fill", "--pool", "--dry-run"}) {
       if (call.Has(option)) return call.WrongUsage(fmt::format("--local takes no {}", option));
     }
+    if (call.Has("--bwlimit") && !call.Has("--wait")) {
+      return call.WrongUsage("--local copies nothing without --wait; limit 'ark flatten' instead");
+    }
     return RestoreToLocalDisk(call, point);
   }
   ARK_ASSIGN(const std::string name, call.Name("NEWNAME"));
@@ -223,26 +226,39 @@ class Present {
   Present(const Invocation& call, ManagerClient& manager) : call_(call), manager_(manager) {}
 
   Status Add(const std::string& name) {
-    ARK_ASSIGN(const v1::VolumeAndMap found, FindVolume(manager_, name));
-    volumes_.push_back(found.volume());
-    if (found.volume().protect()) return {};
-    return call_.Confirm(
-        fmt::format("volume '{}' keeps no history now, so reverting destroys its present", name));
+    const auto found = FindVolume(manager_, name);
+    if (found.Is(ErrorCode::kNotFound)) {
+      return Error(ErrorCode::kNotFound,
+                   fmt::format("volume '{}' was removed; bring it back with 'ark restore'", name));
+    }
+    ARK_TRY(found);
+    ids_.push_back(found->volume().id());
+    if (!found->volume().protect()) {
+      return call_.Confirm(
+          fmt::format("volume '{}' keeps no history now, so reverting destroys its present", name));
+    }
+    // The very burst of writes that is to be undone may have filled the stores.
+    ARK_ASSIGN(const ProtectionReport report, QueryProtection(call_.ark_dir(), name));
+    if (report.state == Protection::kStalled) {
+      return call_.Confirm(fmt::format(
+          "the stores lack the newest writes of volume '{}' ({}), so reverting destroys those",
+          name, report.reason));
+    }
+    keepable_.push_back(name);
+    return {};
   }
 
   Status Pin() {
-    for (const v1::VolumeRecord& volume : volumes_) {
-      if (volume.protect()) ARK_TRY(SyncVolume(call_.ark_dir(), volume.name(), kSyncLimit));
-    }
+    for (const std::string& name : keepable_)
+      ARK_TRY(SyncVolume(call_.ark_dir(), name, kSyncLimit));
     const auto time = std::chrono::floor<std::chrono::microseconds>(SystemClock().WallNow());
     snapshot_ = fmt::format("before-revert-{}", time.time_since_epoch() / 1ms);
-    for (const v1::VolumeRecord& volume : volumes_) {
-      if (!volume.protect()) continue;
-      ARK_TRY(SyncVolume(call_.ark_dir(), volume.name(), kSyncLimit));
-      ARK_ASSIGN(const ClusterHistory history, LocateHistory(manager_, volume.name()));
+    for (const std::string& name : keepable_) {
+      ARK_TRY(SyncVolume(call_.ark_dir(), name, kSyncLimit));
+      ARK_ASSIGN(const ClusterHistory history, LocateHistory(manager_, name));
       if (!history.live) return Error(ErrorCode::kNotFound, "the volume has gone");
       ARK_TRY(history.client.CreateSnapshot(*history.live, snapshot_, time, kSyncLimit));
-      pinned_.push_back(volume.name());
+      pinned_.push_back(name);
     }
     return {};
   }
@@ -257,9 +273,9 @@ class Present {
   // All or nothing. The successors are in the order of Add().
   Status Replace(Creations successors) {
     v1::RemoveVolumeRequest all;
-    for (std::size_t i = 0; i < volumes_.size(); ++i) {
+    for (std::size_t i = 0; i < ids_.size(); ++i) {
       v1::RemoveVolumeRequest& one = i == 0 ? all : *all.add_others();
-      one.set_id(volumes_[i].id());
+      one.set_id(ids_[i]);
       *one.mutable_successor() = std::move(successors[i]);
     }
     ARK_TRY(manager_.Call(manager_rpc::kRemoveVolume, std::move(all)));
@@ -268,13 +284,14 @@ class Present {
 
   // The snapshot, if every disk has it.
   std::optional<std::string> snapshot() const {
-    return pinned_.size() == volumes_.size() ? std::optional(snapshot_) : std::nullopt;
+    return pinned_.size() == ids_.size() ? std::optional(snapshot_) : std::nullopt;
   }
 
  private:
   const Invocation& call_;
   ManagerClient& manager_;
-  std::vector<v1::VolumeRecord> volumes_;
+  std::vector<std::uint64_t> ids_;
+  std::vector<std::string> keepable_;  // Those whose present the stores can take.
   std::string snapshot_;
   std::vector<std::string> pinned_;
 };

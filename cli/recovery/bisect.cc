@@ -4,11 +4,13 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <map>
 #include <tuple>
 
 #include "base/text/quantities.h"
 #include "cli/command.h"
 #include "cli/recovery/foreground.h"
+#include "cli/recovery/instant.h"
 #include "cli/terminal.h"
 #include "proto/agent/history_control.h"
 #include "proto/control/manager_client.h"
@@ -25,17 +27,25 @@ constexpr int kFirstAbortStatus = 128;
 // For the stores to take the newest writes. Without them the search ends a little earlier.
 constexpr Duration kSyncLimit = 2s;
 
-// Runs the user's check on moments of one volume.
+// By the name of the volume, or of each disk of the group.
+using Histories = std::map<std::string, ClusterHistory>;
+
+// Runs the user's check on moments of one volume or group.
 class Checker {
  public:
-  Checker(const Invocation& call, const ClusterHistory& history, std::string volume)
-      : call_(call), history_(history), volume_(std::move(volume)) {}
+  Checker(const Invocation& call, const Histories& disks, std::string volume)
+      : call_(call), disks_(disks), volume_(std::move(volume)) {}
 
   int checks() const { return checks_; }
 
-  Result<WallTime> Resolve(const PointName& point) const {
-    ARK_ASSIGN(const PointDescriptor resolved, history_.client.Resolve(point, history_.live));
-    return resolved.time;
+  Result<WallTime> Resolve(PointName point) const {
+    WallTime earliest = WallTime::max();
+    for (const auto& [name, history] : disks_) {
+      point.volume = name;
+      ARK_ASSIGN(const PointDescriptor resolved, history.client.Resolve(point, history.live));
+      earliest = std::min(earliest, resolved.time);
+    }
+    return earliest;
   }
 
   Result<Verdict> Check(WallTime time) {
@@ -72,7 +82,7 @@ class Checker {
   }
 
   const Invocation& call_;
-  const ClusterHistory& history_;
+  const Histories& disks_;
   std::string volume_;
   int checks_ = 0;
 };
@@ -149,14 +159,16 @@ Status Conclude(const Invocation& call, const Question& question, const Bisectio
   return {};
 }
 
-Status Search(const Invocation& call, const Question& question, const ClusterHistory& history) {
-  Checker checker(call, history, question.volume);
+Status Search(const Invocation& call, const Question& question, const Histories& disks) {
+  Checker checker(call, disks, question.volume);
   std::optional<WallTime> good;
   if (question.good) {
     ARK_ASSIGN(good, checker.Resolve(*question.good));
   }
   ARK_ASSIGN(const WallTime bad, checker.Resolve(question.bad));
-  ARK_ASSIGN(const Timeline timeline, history.client.GetTimeline(question.volume, history.live));
+  // A moment that another disk lacks is skipped.
+  const auto& [first, history] = *disks.begin();
+  ARK_ASSIGN(const Timeline timeline, history.client.GetTimeline(first, history.live));
   ARK_TRY(CheckEnds(checker, good, bad));
   Bisection search(timeline, good, bad, question.resolution);
   while (const std::optional<WallTime> time = search.Next()) {
@@ -168,18 +180,28 @@ Status Search(const Invocation& call, const Question& question, const ClusterHis
 
 Status Bisect(Invocation& call) {
   ARK_ASSIGN(const Question question, ReadQuestion(call));
-  std::ignore = SyncVolume(call.ark_dir(), question.volume, kSyncLimit);
   ManagerClient manager(call.ark_dir());
-  ARK_ASSIGN(const ClusterHistory history, LocateHistory(manager, question.volume));
+  ARK_ASSIGN(std::set<std::string> names, MembersOf(manager, question.volume));
+  if (names.empty()) names.insert(question.volume);
+  for (const std::string& name : names) std::ignore = SyncVolume(call.ark_dir(), name, kSyncLimit);
+  Histories disks;
+  for (const std::string& name : names) {
+    ARK_ASSIGN(ClusterHistory history, LocateHistory(manager, name));
+    disks.emplace(name, std::move(history));
+  }
 
   CatchInterrupts();
   const TimelineHold hold{.tag = fmt::format("bisect-{}", getpid())};
-  const Status held = history.client.CreateHold(question.volume, hold, history.live);
-  const Status outcome = held ? Search(call, question, history) : held;
-  const Status released = history.client.ReleaseHold(question.volume, hold.tag);
-  if (held && !released) {
+  Status held;
+  for (const auto& [name, history] : disks) {
+    if (held) held = history.client.CreateHold(name, hold, history.live);
+  }
+  const Status outcome = held ? Search(call, question, disks) : held;
+  for (const auto& [name, history] : disks) {
+    const Status released = history.client.ReleaseHold(name, hold.tag);
+    if (!held || released) continue;
     Note(fmt::format("The history is still held ({}). Run: ark hold release {} {}",
-                     released.error().message(), question.volume, hold.tag));
+                     released.error().message(), name, hold.tag));
   }
   return outcome;
 }
@@ -189,7 +211,7 @@ const CommandFamily kFamily(Section::kHistory, [] {
       {"bisect",
        "Find the last moment that passes your check",
        Bisect,
-       {Argument("NAME", "The volume"),
+       {Argument("NAME", "A volume or group"),
         Option("--good", "WHEN", "A moment that passes; by default one is searched for"),
         Option("--bad", "WHEN", "A later moment that fails").Default("latest"),
         Option("--resolution", "DURATION", "How close the answer must be").Default("1s"),

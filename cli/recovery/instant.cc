@@ -13,7 +13,15 @@ namespace {
 
 constexpr Duration kResolveLimit = 15s;
 
-// None if `name` is a volume's.
+Result<PointDescriptor> Ask(const Invocation& call, Reactor& reactor, const PointName& point) {
+  ARK_ASSIGN(const std::string reply,
+             RunTask(reactor, AskAgent(reactor, call.ark_dir(), AgentOp::kOpenPoint,
+                                       FormatPoint(point), kResolveLimit)));
+  return DecodePoint(AsBytes(reply));
+}
+
+}  // namespace
+
 Result<std::set<std::string>> MembersOf(ManagerClient& manager, const std::string& name) {
   std::set<std::string> live;
   std::set<std::string> removed;
@@ -26,15 +34,6 @@ Result<std::set<std::string>> MembersOf(ManagerClient& manager, const std::strin
   }
   return live.empty() ? removed : live;
 }
-
-Result<PointDescriptor> Ask(const Invocation& call, Reactor& reactor, const PointName& point) {
-  ARK_ASSIGN(const std::string reply,
-             RunTask(reactor, AskAgent(reactor, call.ark_dir(), AgentOp::kOpenPoint,
-                                       FormatPoint(point), kResolveLimit)));
-  return DecodePoint(AsBytes(reply));
-}
-
-}  // namespace
 
 Result<PointName> GivenPastPoint(Invocation& call) {
   ARK_ASSIGN(const PointName name, call.Point("POINT"));

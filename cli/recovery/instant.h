@@ -1,6 +1,7 @@
 #pragma once
 
-#include <string_view>
+#include <set>
+#include <string>
 #include <vector>
 
 #include "cli/command.h"
@@ -8,6 +9,9 @@
 #include "proto/history/point.h"
 
 namespace ark {
+
+// The disks of a group, even if all have been removed. None if `name` is no group.
+Result<std::set<std::string>> MembersOf(ManagerClient& manager, const std::string& name);
 
 // The parameter POINT, which must say when.
 Result<PointName> GivenPastPoint(Invocation& call);
@@ -18,7 +22,6 @@ struct Instant {
   std::vector<PointDescriptor> disks{};  // At least one, by name.
 };
 
-// A group whose disks have all been removed still counts.
 Result<Instant> ResolveInstant(const Invocation& call, Session& session, const PointName& wanted);
 
 }  // namespace ark

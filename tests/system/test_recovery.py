@@ -50,6 +50,19 @@ def test_bisect_finds_the_last_good_moment_although_the_disk_began_empty(shared,
     assert holds(shared, spoiled.name) == []
 
 
+def test_bisect_holds_every_disk_of_a_group(shared, spoiled):
+    other, group = shared.create("1M"), shared.new_name()
+    shared.ark("group", "create", group, spoiled.name, other)
+    shared.qemu_io(other, "write -P 1 0 1M")
+    good = time.time()
+    shared.qemu_io(other, "write -P 2 0 1M")
+    check = (f'"$0" hold ls {other} | grep -q bisect || exit 200; "$0" exec qemu-io -r -f raw '
+             f'-c "read -P 1 0 1M" "ark://{other}@${{ARK_POINT#{group}@}}"')
+    found = shared.json("bisect", group, f"--good={good:.6f}", "--", "sh", "-c", check, ARK)
+    assert found["point"].startswith(f"{group}@") and found["last_good"] >= good - 1e-6
+    assert holds(shared, other) == holds(shared, spoiled.name) == []
+
+
 def test_bisect_holds_the_history_until_it_is_interrupted(shared, spoiled, scratch):
     search = shared.spawn("bisect", spoiled.name, "--", "sh", "-c",
                           f"touch {scratch}/started; exec sleep {PATIENCE}")

@@ -91,6 +91,20 @@ def test_a_revert_is_refused_under_a_writer_and_can_be_undone(shared, scratch, r
     assert_same_bytes(shared.read(point), past)
 
 
+def test_a_revert_gets_past_stores_that_the_damage_has_filled(make_cluster, rng, scratch):
+    cluster = make_cluster()
+    cluster.up("--store-size", "16M")
+    name = cluster.create("32M")
+    cluster.qemu_io(name, "write -P 1 0 1M")
+    cluster.ark("snapshot", "create", f"{name}@good")
+    (scratch / "noise").write_bytes(rng.randbytes(32 * MIB))
+    cluster.qemu_io(name, f"write -s {scratch / 'noise'} 0 32M")
+    wait_until(lambda: cluster.json("info", name)["protection"] == "stalled", "full stores")
+    cluster.fails("revert", f"{name}@good", saying="lack the newest writes(?s:.*)--yes")
+    assert cluster.json("revert", f"{name}@good", "--yes", "--wait")["undo"] is None
+    assert_same_bytes(cluster.read(name), b"\1" * MIB + bytes(31 * MIB))
+
+
 def test_a_group_is_restored_and_reverted_at_one_instant_or_not_at_all(shared):
     log, data, group, copy = (shared.create("8M"), shared.create("4M"), shared.new_name(),
                               shared.new_name())

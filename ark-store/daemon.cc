@@ -28,6 +28,8 @@ constexpr Duration kManagerLimit = 2s;
 constexpr Duration kCatalogLimit = 1s;
 constexpr Duration kUpkeepPeriod = 1s;
 constexpr Duration kHealPeriod = 2s;
+// A store may miss a request without ever having seemed down.
+constexpr Duration kComparePeriod = 60s;
 constexpr Duration kConfirmPeriodMax = 30s;
 // Merging rests this many times as long as it works, unless space is short.
 constexpr int kMergeRestFactor = 3;
@@ -198,14 +200,21 @@ class StoreDaemon {
   void KeepOrphans() {
     std::string complaint;
     for (std::unique_lock lock(mutex_); !stopping_; lock.lock()) {
-      changed_.wait(lock, [this] { return stopping_ || OrphansDue(); });
+      changed_.wait_for(lock, kComparePeriod, [this] { return stopping_ || OrphansDue(); });
       if (stopping_) return;
+      if (!all_up_) {
+        lock.unlock();
+        continue;
+      }
       const std::string roster = roster_;
       const std::vector<Colleague> colleagues = colleagues_;
       const std::set<std::uint64_t> fed = fed_volumes_;
+      const std::set<HistoryKey> homed = homed_;
       lock.unlock();
       const Status copied = CopyOrphans(store_, colleagues, [&](const HistoryKey& key) {
-        return key.cluster == cluster_.load() && fed.contains(key.volume.value);
+        if (key.cluster != cluster_.load() || !fed.contains(key.volume.value))
+          return Feeding::kNone;
+        return homed.contains(key) ? Feeding::kHere : Feeding::kElsewhere;
       });
       if (!copied) {
         if (std::exchange(complaint, copied.error().message()) != complaint) {
@@ -298,16 +307,22 @@ class StoreDaemon {
     all_up_ = true;
     for (const v1::StoreRecord& store : catalog.stores()) {
       colleagues_.push_back({store.id(), store.draining()});
-      roster_ += store.uuid() + (store.draining() ? "-" : "+");
+      roster_ += store.SerializeAsString();
       if (store.id() == id_) continue;
       all_up_ = all_up_ && (store.up() || store.draining());
       auto& peer = peers_[store.rpc_address()] = known[store.rpc_address()];
       if (peer == nullptr) peer = ConnectStore(store.rpc_address());
       colleagues_.back().api = peer;
     }
+    if (!all_up_) roster_checked_.clear();
     fed_volumes_.clear();
+    homed_.clear();
     for (const v1::VolumeRecord& volume : catalog.volumes()) {
       if (volume.protect() && volume.removed_ns() == 0) fed_volumes_.insert(volume.id());
+      for (int lane = 0; lane < volume.lanes_size(); ++lane) {
+        if (std::ranges::count(volume.lanes(lane).stores(), id_) == 0) continue;
+        homed_.insert({cluster_, VolumeId(volume.id()), static_cast<std::uint32_t>(lane)});
+      }
     }
   }
 
@@ -332,6 +347,7 @@ class StoreDaemon {
   std::map<std::string, std::shared_ptr<StoreApi>> peers_;
   std::vector<Colleague> colleagues_;
   std::set<std::uint64_t> fed_volumes_;
+  std::set<HistoryKey> homed_;
   bool all_up_ = false;
   std::string roster_;          // Changes when the set of stores does.
   std::string roster_checked_;  // For which the orphans were last looked after.

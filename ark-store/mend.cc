@@ -21,7 +21,7 @@ constexpr Duration kVerifyPeriod = std::chrono::hours(7 * 24);
 constexpr Duration kRecheckPeriodMin = 30s;
 // A new volume's first records reach its homes at slightly different times.
 constexpr Duration kPastDelay = 1s;
-constexpr Duration kPastPatience = 60s;
+constexpr Duration kPastPatience = 15s;
 constexpr int kFindingsMax = 200;
 constexpr int kCopyPassesMax = 8;
 
@@ -150,7 +150,14 @@ Status CheckHoldsAll(const spb::Manifest& theirs, const spb::Manifest& mine) {
   const spb::StreamState& state = theirs.state();
   const bool has_runs = std::ranges::all_of(mine.state().runs(), [&](const spb::Run& run) {
     const Stamp last = FromMessage(run.last());
-    return last < FromMessage(state.runs(0).first()) || IsPoint(theirs, state, last);
+    if (last < FromMessage(state.runs(0).first()) || IsPoint(theirs, state, last)) return true;
+    // The end of an epoch has this stamp only in a history that caught up with it.
+    const Stamp ended =
+        state.position().sealed() ? Stamp{last.epoch, 0} : Stamp{last.epoch.Next(), 0};
+    return last.sequence == kLastSequence &&
+           std::ranges::any_of(state.runs(), [&](const spb::Run& other) {
+             return FromMessage(other.first()) <= last && FromMessage(other.last()) >= ended;
+           });
   });
   const bool has_snapshots = std::ranges::all_of(mine.pins(), [&](const spb::Pin& pin) {
     return pin.snapshot().empty() ||
@@ -245,16 +252,6 @@ class HistoryCopier {
   const MendContext& context_;
   std::map<std::uint64_t, spb::TableInfo> copied_;  // By the peer's numbers.
 };
-
-Status CopyFromAnyPeer(VolumeHistory& history, const MendContext& context) {
-  Status copied = Error(ErrorCode::kUnavailable, "no other store has this history");
-  for (const auto& peer : context.peers) {
-    const Status attempt = HistoryCopier(history, *peer, context).Run();
-    if (attempt) return {};
-    if (!attempt.Is(ErrorCode::kNotFound)) copied = attempt;
-  }
-  return copied;
-}
 
 // When the oldest point that may need an entry at `stamp` was.
 std::string FirstAffected(const spb::Manifest& manifest, Stamp stamp) {
@@ -360,6 +357,16 @@ void FetchPast(VolumeHistory& history, const MendContext& context) {
 }
 
 }  // namespace
+
+Status CopyFromAnyPeer(VolumeHistory& history, const MendContext& context) {
+  Status copied = Error(ErrorCode::kUnavailable, "no other store has this history");
+  for (const auto& peer : context.peers) {
+    const Status attempt = HistoryCopier(history, *peer, context).Run();
+    if (attempt) return {};
+    if (!attempt.Is(ErrorCode::kNotFound)) copied = attempt;
+  }
+  return copied;
+}
 
 void VerifyHistory(VolumeHistory& history, const MendContext& context, spb::VerifyReply& report) {
   Findings findings;

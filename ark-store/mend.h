@@ -17,7 +17,9 @@ struct MendContext {
   bool may_cut = false;
 };
 
-// These two require the history's upkeep mutex.
+// These three require the history's upkeep mutex.
+// Replaces the history with a checked copy of a peer's that has all of its points.
+Status CopyFromAnyPeer(VolumeHistory& history, const MendContext& context);
 // A damaged piece is rebuilt from a peer's bytes, and written only if it then has its old checksum.
 // For any other damage, the history is replaced with a checked copy of a peer's.
 void VerifyHistory(VolumeHistory& history, const MendContext& context, spb::VerifyReply& report);

@@ -19,6 +19,7 @@ store_dep = declare_dependency(
     'orphans.cc',
     'point_server.cc',
     'readings.cc',
+    'reconcile.cc',
     'retention.cc',
     'segment.cc',
     'shelf.cc',

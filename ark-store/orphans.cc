@@ -28,8 +28,9 @@ bool IsMyTurn(const HistoryKey& key, const std::set<std::uint32_t>& holders,
 }  // namespace
 
 Status CopyOrphans(Store& store, const std::vector<Colleague>& stores,
-                   const std::function<bool(const HistoryKey&)>& is_fed) {
+                   const std::function<Feeding(const HistoryKey&)>& feeding) {
   std::map<HistoryKey, std::set<std::uint32_t>> holders;
+  std::map<HistoryKey, std::vector<spb::History>> theirs;
   Store::Peers peers;
   for (const Colleague& colleague : stores) {
     const auto reply = colleague.api != nullptr ? colleague.api->Query({}) : store.Query({});
@@ -38,13 +39,19 @@ Status CopyOrphans(Store& store, const std::vector<Colleague>& stores,
     if (colleague.api != nullptr) peers.push_back(colleague.api);
     for (const spb::History& history : reply->histories()) {
       const HistoryKey key = KeyOf(history.facts(), history.lane());
-      if (!is_fed(key)) holders[key].insert(colleague.id);
+      if (feeding(key) == Feeding::kNone) holders[key].insert(colleague.id);
+      if (colleague.api != nullptr) theirs[key].push_back(history);
     }
   }
   Status outcome;
   for (const auto& [key, having] : holders) {
     if (!IsMyTurn(key, having, stores)) continue;
     if (Status copied = store.CopyHistory(key, peers); outcome) outcome = std::move(copied);
+  }
+  for (const auto& [key, histories] : theirs) {
+    if (feeding(key) == Feeding::kElsewhere) continue;
+    Status done = store.Reconcile(key, histories, feeding(key) == Feeding::kHere, peers);
+    if (outcome) outcome = std::move(done);
   }
   return outcome;
 }

@@ -7,7 +7,7 @@
 #include "ark-store/inheritance.h"
 #include "ark-store/mend.h"
 #include "ark-store/merge.h"
-#include "ark-store/retention.h"
+#include "ark-store/reconcile.h"
 #include "ark-store/volume_history.h"
 #include "base/log.h"
 #include "proto/history/messages.h"
@@ -196,8 +196,7 @@ Result<spb::QueryReply> Store::Query(const spb::QueryRequest& request) {
 
 Status Store::Keep(const spb::KeepRequest& request) {
   ARK_ASSIGN(const auto history, Find(FromMessage(request.key())));
-  return history->Edit(
-      [&](spb::Manifest& manifest, const TableList&) { return ApplyKeep(manifest, request); });
+  return history->Keep(request);
 }
 
 Result<std::unique_ptr<PointReader>> Store::OpenPoint(const HistoryKey& key, Stamp stamp) {
@@ -310,6 +309,14 @@ Status Store::CopyHistory(const HistoryKey& key, const Peers& peers) {
   if (!history) return history.error();
   histories_.emplace(key, *history);
   return {};
+}
+
+Status Store::Reconcile(const HistoryKey& key, std::span<const spb::History> theirs, bool fed,
+                        const Peers& peers) {
+  const auto history = Find(key);
+  if (!history) return {};
+  const std::scoped_lock upkeep((*history)->upkeep_mutex());
+  return ark::Reconcile(**history, theirs, fed, {peers, stopping_});
 }
 
 void Store::Heal(const Peers& peers) {

@@ -16,6 +16,9 @@
 namespace ark {
 
 class VolumeHistory;
+namespace v1::store {
+class History;
+}
 
 // An open point. Merges do not disturb it. Used by one thread at a time.
 class PointReader {
@@ -71,6 +74,9 @@ class Store final : public StoreApi {
   void Heal(const Peers& peers);
   // Takes a copy of a history that this store lacks. It may take long.
   Status CopyHistory(const HistoryKey& key, const Peers& peers);
+  // See reconcile.h. It does nothing for a history that this store lacks.
+  Status Reconcile(const HistoryKey& key, std::span<const spb::History> theirs, bool fed,
+                   const Peers& peers);
   // Saves what is only in memory, before stopping.
   void Flush();
   // Makes long calls return early.

@@ -17,6 +17,7 @@ namespace {
 // Bounds the memory of an open segment's index, at about 7 MiB.
 constexpr std::size_t kSegmentItemsMax = 128 * kKiB;
 constexpr std::uint64_t kAppendBytesMax = 64 * kMiB;
+constexpr std::size_t kRemovalsMax = 1024;
 constexpr Duration kMergeRetryPeriod = 5s;
 // Ticks are saved ever more rarely while a volume is idle.
 constexpr Duration kTickSavePeriodMin = 1s;
@@ -298,7 +299,12 @@ Status VolumeHistory::Learn(const spb::Facts& facts) {
   if (shelf_.read_only() || manifest_.erased()) return {};
   Confirm(facts);
   const spb::Facts& known = manifest_.facts();
-  if (facts.revision() < known.revision() || known.removed() != 0) return {};
+  if (facts.revision() < known.revision()) return {};
+  // A removal is final, but the policy may still change.
+  if (known.removed() != 0 && (facts.removed() != known.removed() || facts.name() != known.name() ||
+                               facts.revision() == known.revision())) {
+    return {};
+  }
   // A staged volume is not listed and expires early, so no request may make one of a published one.
   if (facts.staged() && !known.staged()) return {};
   // Nor may it change how the history is to be read.
@@ -402,6 +408,22 @@ Status VolumeHistory::Edit(const Editor& editor, bool close_segment) {
   if (next.open_segment() > 0) *next.mutable_state() = manifest_.state();
   ARK_TRY(Commit(std::move(next)));
   return manifest_.erased() ? RemoveErased(shelf_, key_) : Status();
+}
+
+Status VolumeHistory::Keep(const spb::KeepRequest& request, bool unless_removed) {
+  const bool adds = request.has_add_snapshot() || request.has_add_hold();
+  std::string name = request.add_hold().tag() + request.release_hold();
+  if (name.empty()) name = "@" + request.add_snapshot().snapshot() + request.remove_snapshot();
+  return Edit([&](spb::Manifest& manifest, const TableList& /*tables*/) -> Status {
+    if (unless_removed && std::ranges::count(removed_, name) > 0) {
+      return Error(ErrorCode::kStale, "it has been removed here");
+    }
+    ARK_TRY(ApplyKeep(manifest, request));
+    std::erase(removed_, name);
+    if (!adds) removed_.push_back(name);
+    if (removed_.size() > kRemovalsMax) removed_.pop_front();
+    return {};
+  });
 }
 
 Status VolumeHistory::Replace(const spb::Manifest& copy) {

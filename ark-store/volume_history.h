@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
@@ -65,6 +66,9 @@ class VolumeHistory {
   // With `close_segment`, every record so far is put in a table first; only then may the editor
   // change the state. Tables that it drops are removed.
   Status Edit(const Editor& editor, bool close_segment = false);
+  // With `unless_removed`, it does not add what it was lately told to remove: a peer may only not
+  // have been told yet.
+  Status Keep(const spb::KeepRequest& request, bool unless_removed = false);
   // Becomes another store's history, whose tables have been copied to files of this one.
   Status Replace(const spb::Manifest& copy);
   // Gives up what lay past the damage in the open segment, so that protection can resume.
@@ -82,7 +86,7 @@ class VolumeHistory {
   // Why some of the newest records are unreadable. Until that is mended, it takes no appends.
   std::optional<Error> damage() const;
   // What an operator should know; the empty text clears it.
-  enum class Concern : std::uint8_t { kAppends, kMerging, kDamage };
+  enum class Concern : std::uint8_t { kAppends, kMerging, kDamage, kCopies };
   void SetTrouble(Concern concern, const std::string& text);
   std::string trouble() const;
   // A read met damage, so the history should be checked soon. Taking the suspicion clears it.
@@ -129,6 +133,7 @@ class VolumeHistory {
   std::int64_t saved_age_ = 0;
   std::uint64_t table_bytes_ = 0;      // Without those that are shared with a parent.
   std::uint64_t accounted_bytes_ = 0;  // Of the open segment.
+  std::deque<std::string> removed_;    // "@SNAPSHOT" or a hold's tag, oldest first.
   std::map<Concern, std::string> troubles_;
 };
 

@@ -185,10 +185,9 @@ std::string Verdict(const std::string& name, const Comparison& found) {
 
 }  // namespace
 
-Status VerifyAgainstLive(Invocation& call, const std::string& name) {
+Status VerifyAgainstLive(Invocation& call, std::vector<std::string> names) {
   ARK_ASSIGN(const auto session, Session::Start(call.ark_dir()));
-  std::vector<std::string> names{name};
-  if (name.empty()) {
+  if (names.front().empty()) {
     ARK_ASSIGN(names, ProtectedVolumes(session->manager()));
   }
   Json volumes = Json::Array();

@@ -1,13 +1,14 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "cli/command.h"
 
 namespace ark {
 
-// `ark verify --against-live`: compares the newest point of `name`, or of every protected volume if
-// that is empty, with the disk. The guest may go on writing.
-Status VerifyAgainstLive(Invocation& call, const std::string& name);
+// `ark verify --against-live`: compares the newest point of each volume with its disk, whose guest
+// may go on writing. The empty name stands for every protected volume.
+Status VerifyAgainstLive(Invocation& call, std::vector<std::string> names);
 
 }  // namespace ark

@@ -6,6 +6,7 @@
 
 #include "base/text/quantities.h"
 #include "cli/command.h"
+#include "cli/history/groups.h"
 #include "cli/session.h"
 #include "cli/terminal.h"
 #include "proto/history/cluster_history.h"
@@ -29,7 +30,8 @@ Status ReportPolicy(const Invocation& call, const v1::VolumeRecord& volume) {
 Status ShowPolicy(Invocation& call) {
   ARK_ASSIGN(const std::string name, call.Name("NAME"));
   ManagerClient manager(call.ark_dir());
-  ARK_ASSIGN(const v1::VolumeAndMap found, FindVolume(manager, name));
+  ARK_ASSIGN(const std::vector<std::string> disks, DisksOf(manager, name));
+  ARK_ASSIGN(const v1::VolumeAndMap found, FindVolume(manager, disks.front()));
   return ReportPolicy(call, found.volume());
 }
 
@@ -62,6 +64,39 @@ Status PlanPolicy(Invocation& call, const v1::VolumeRecord& volume, v1::VolumeCh
                                   FormatDuration(next.lock), volume.name()));
 }
 
+// The manager's record of a removed volume is final, so the stores are told directly.
+Status SetPolicyOfRemoved(Invocation& call, ManagerClient& manager, const std::string& name) {
+  v1::ListVolumesRequest request;
+  request.set_name(name);
+  request.set_include_removed(true);
+  ARK_ASSIGN(const v1::VolumeList list, manager.Call(manager_rpc::kListVolumes, request));
+  ARK_ASSIGN(const ClusterHistory history, LocateHistory(manager, name));
+  std::vector<VolumeFacts> removed;
+  for (const v1::VolumeRecord& volume : list.volumes()) {
+    if (volume.removed_ns() == 0 || !history.live) continue;
+    removed.push_back(FactsOf(volume, history.live->cluster, {}));
+  }
+  if (removed.empty()) {
+    return Error(ErrorCode::kNotFound,
+                 fmt::format("a removed volume '{}' does not exist; see 'ark ls --all'", name));
+  }
+  if (!call.Has("--keep") || call.Has("--lock")) {
+    return call.WrongUsage("a removed volume takes only --keep, such as --keep continuous=1s");
+  }
+  ARK_ASSIGN(const RetentionPolicy policy, call.AsUsage(ParsePolicy(call.Text("--keep"))));
+  ARK_TRY(call.Confirm(fmt::format("the history of the removed '{}' may expire sooner", name)));
+  for (VolumeFacts& facts : removed) {
+    facts.policy = FormatPolicy(policy);
+    facts.revision = static_cast<std::uint64_t>(SystemClock().WallNow().time_since_epoch().count());
+    ARK_ASSIGN(const Timeline timeline, history.client.GetTimeline(name, facts));
+    for (const std::string& warning : timeline.warnings) Note("warning: " + warning);
+  }
+  call.Report(Json::Object({{"name", name}, {"keep", FormatPolicy(policy)}}),
+              fmt::format("The removed {} keeps {}, and whatever is locked, held or a snapshot.",
+                          name, FormatPolicy(policy)));
+  return {};
+}
+
 Status SetPolicy(Invocation& call) {
   ARK_ASSIGN(const std::string name, call.Name("NAME"));
   if (call.Has("--keep") ? call.Text("--keep").empty() : !call.Has("--lock")) {
@@ -69,13 +104,24 @@ Status SetPolicy(Invocation& call) {
         fmt::format("give --keep, such as --keep {}, or --lock", kDefaultPolicy));
   }
   ManagerClient manager(call.ark_dir());
-  ARK_ASSIGN(const v1::VolumeAndMap found, FindVolume(manager, name));
+  if (call.Has("--removed")) return SetPolicyOfRemoved(call, manager, name);
+  ARK_ASSIGN(const std::vector<std::string> disks, DisksOf(manager, name));
   v1::UpdateVolumesRequest request;
-  ARK_TRY(PlanPolicy(call, found.volume(), *request.add_changes()));
+  for (const std::string& disk : disks) {
+    const auto found = FindVolume(manager, disk);
+    if (found.Is(ErrorCode::kNotFound)) {
+      const Status removed = SetPolicyOfRemoved(call, manager, name);
+      if (!removed.Is(ErrorCode::kNotFound)) return removed;
+    }
+    ARK_TRY(found);
+    ARK_TRY(PlanPolicy(call, found->volume(), *request.add_changes()));
+  }
   ARK_TRY(manager.Call(manager_rpc::kUpdateVolumes, request));
   // A query carries the new record to the stores at once; otherwise they learn it shortly.
-  if (const auto history = LocateHistory(manager, name)) {
-    std::ignore = history->client.GetTimeline(name, history->live);
+  for (const std::string& disk : disks) {
+    if (const auto history = LocateHistory(manager, disk)) {
+      std::ignore = history->client.GetTimeline(disk, history->live);
+    }
   }
   return ShowPolicy(call);
 }
@@ -85,17 +131,22 @@ Status CreateHold(Invocation& call) {
   TimelineHold hold;
   ARK_ASSIGN(hold.tag, call.Name("TAG", "hold"));
   ManagerClient manager(call.ark_dir());
-  ARK_ASSIGN(const ClusterHistory history, LocateHistory(manager, name));
+  ARK_ASSIGN(const std::vector<std::string> disks, DisksOf(manager, name));
   if (call.Has("--since")) {
+    ARK_ASSIGN(const ClusterHistory history, LocateHistory(manager, disks.front()));
     ARK_ASSIGN(const PointName since,
-               call.AsUsage(ParsePoint(name + "@" + call.Text("--since"), TimeContext::Current())));
+               call.AsUsage(
+                   ParsePoint(disks.front() + "@" + call.Text("--since"), TimeContext::Current())));
     hold.since = since.time;
     if (since.kind != PointName::Kind::kTime) {
       ARK_ASSIGN(const PointDescriptor point, history.client.Resolve(since, history.live));
       hold.since = point.time;
     }
   }
-  ARK_TRY(history.client.CreateHold(name, hold, history.live));
+  for (const std::string& disk : disks) {
+    ARK_ASSIGN(const ClusterHistory history, LocateHistory(manager, disk));
+    ARK_TRY(history.client.CreateHold(disk, hold, history.live));
+  }
   call.Report(Json::Object({{"name", name}, {"tag", hold.tag}, {"since", hold.since}}),
               fmt::format("The history of {0}{1} is held until 'ark hold release {0} {2}'.", name,
                           hold.since ? " since " + FormatTime(*hold.since) : "", hold.tag));
@@ -106,8 +157,14 @@ Status ReleaseHold(Invocation& call) {
   ARK_ASSIGN(const std::string name, call.Name("NAME"));
   ARK_ASSIGN(const std::string tag, call.Name("TAG", "hold"));
   ManagerClient manager(call.ark_dir());
-  ARK_ASSIGN(const ClusterHistory history, LocateHistory(manager, name));
-  ARK_TRY(history.client.ReleaseHold(name, tag));
+  ARK_ASSIGN(const std::vector<std::string> disks, DisksOf(manager, name));
+  Status outcome;
+  for (const std::string& disk : disks) {
+    ARK_ASSIGN(const ClusterHistory history, LocateHistory(manager, disk));
+    if (Status released = history.client.ReleaseHold(disk, tag); outcome)
+      outcome = std::move(released);
+  }
+  ARK_TRY(outcome);
   call.Report(Json::Object({{"name", name}, {"tag", tag}}),
               fmt::format("Released the hold {} on {}.", tag, name));
   return {};
@@ -116,8 +173,10 @@ Status ReleaseHold(Invocation& call) {
 Status ListHolds(Invocation& call) {
   ARK_ASSIGN(const std::string name, call.Name("NAME"));
   ManagerClient manager(call.ark_dir());
-  ARK_ASSIGN(const ClusterHistory history, LocateHistory(manager, name));
-  ARK_ASSIGN(const Timeline timeline, history.client.GetTimeline(name, history.live));
+  ARK_ASSIGN(const std::vector<std::string> disks, DisksOf(manager, name));
+  ARK_ASSIGN(const ClusterHistory history, LocateHistory(manager, disks.front()));
+  ARK_ASSIGN(const Timeline timeline, history.client.GetTimeline(disks.front(), history.live));
+  for (const std::string& warning : timeline.warnings) Note("warning: " + warning);
   Json json = Json::Array();
   Table table{{"TAG", "SINCE"}};
   for (const TimelineHold& hold : timeline.holds) {
@@ -129,7 +188,7 @@ Status ListHolds(Invocation& call) {
 }
 
 const CommandFamily kFamily(Section::kHistory, [] {
-  const Parameter name = Argument("NAME", "The volume");
+  const Parameter name = Argument("NAME", "A volume or group");
   const Parameter tag = Argument("TAG", "Names the hold");
   return std::vector<Command>{
       {"policy set",
@@ -138,7 +197,8 @@ const CommandFamily kFamily(Section::kHistory, [] {
        {name,
         Option("--keep", "TIERS",
                "Such as continuous=12h,hourly=24,daily=3 or continuous=5m,1m=30; or none"),
-        Option("--lock", "DURATION", "Keep every point at least this long, irrevocably")}},
+        Option("--lock", "DURATION", "Keep every point at least this long, irrevocably"),
+        Flag("--removed", "For the removed or reverted volumes that had the name")}},
       {"policy show", "Show how long history is kept", ShowPolicy, {name}},
       {"hold create",
        "Stop a volume's history from merging and expiring",

@@ -138,6 +138,7 @@ Status ListSnapshots(Invocation& call) {
   for (const std::string& disk : disks) {
     ARK_ASSIGN(const ClusterHistory history, LocateHistory(manager, disk));
     ARK_ASSIGN(const Timeline timeline, history.client.GetTimeline(disk, history.live));
+    for (const std::string& warning : timeline.warnings) Note("warning: " + warning);
     for (const TimelinePoint& point : timeline.points) {
       if (!point.snapshot.empty()) ++counts[{point.at, point.snapshot}];
     }

@@ -8,6 +8,7 @@
 #include "base/text/quantities.h"
 #include "cli/export.h"
 #include "cli/history/against_live.h"
+#include "cli/history/groups.h"
 #include "cli/history/store_folders.h"
 #include "cli/session.h"
 #include "cli/terminal.h"
@@ -24,16 +25,19 @@ using Stores = std::map<std::string, std::shared_ptr<StoreApi>>;
 using Labels = std::map<std::string, std::string>;
 
 // One after the other, each mending itself from the rest. Both maps are by address.
-Status VerifyStores(Invocation& call, const Stores& stores, const Labels& labels) {
+Status VerifyStores(Invocation& call, const Stores& stores, const Labels& labels,
+                    const std::vector<std::string>& names) {
   spb::VerifyReply total;
   std::vector<std::string> findings;
   std::vector<std::string> unchecked;
   ProgressBar bar("Verifying");
-  for (const auto& [address, store] : stores) {
+  for (std::size_t turn = 0; turn < stores.size() * names.size(); ++turn) {
+    const auto& [address, store] =
+        *std::next(stores.begin(), static_cast<std::ptrdiff_t>(turn % stores.size()));
     const std::string& label = labels.contains(address) ? labels.at(address) : address;
     bar.Say(label);
     spb::VerifyRequest request;
-    request.set_name(call.Text("NAME"));
+    request.set_name(names[turn / stores.size()]);
     for (const auto& peer : stores) {
       if (peer.first != address) request.add_peers(peer.first);
     }
@@ -78,7 +82,12 @@ Status VerifyStores(Invocation& call, const Stores& stores, const Labels& labels
 
 Status Verify(Invocation& call) {
   if (call.Has("NAME")) ARK_TRY(call.Name("NAME"));
-  if (call.Has("--against-live")) return VerifyAgainstLive(call, call.Text("NAME"));
+  ManagerClient manager(call.ark_dir());
+  std::vector<std::string> names{""};
+  if (call.Has("NAME")) {
+    ARK_ASSIGN(names, DisksOf(manager, call.Text("NAME")));
+  }
+  if (call.Has("--against-live")) return VerifyAgainstLive(call, std::move(names));
   ARK_ASSIGN(const v1::Catalog catalog,
              ManagerClient(call.ark_dir()).Call(manager_rpc::kGetCatalog, {}));
   Stores stores;
@@ -87,7 +96,7 @@ Status Verify(Invocation& call) {
     stores[store.rpc_address()] = ConnectStore(store.rpc_address());
     labels[store.rpc_address()] = store.name();
   }
-  return VerifyStores(call, stores, labels);
+  return VerifyStores(call, stores, labels, names);
 }
 
 Status Diff(Invocation& call) {
@@ -150,7 +159,7 @@ Status VerifyFolders(Invocation& call) {
   if (call.Has("NAME")) ARK_TRY(call.Name("NAME"));
   // Alone, a store has nothing to be mended from, and is left exactly as it is.
   ARK_ASSIGN(const StoreFolders folders, OpenFolders(call, call.store_dirs().size() > 1));
-  return VerifyStores(call, folders.ByAddress(), {});
+  return VerifyStores(call, folders.ByAddress(), {}, {call.Text("NAME")});
 }
 
 Status ExportFromFolders(Invocation& call) {

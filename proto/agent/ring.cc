@@ -52,8 +52,8 @@ void RingMemory::CopyIn(std::uint64_t position, Bytes bytes) const {
   std::byte* const records = memory_.get() + kRingHeaderBytes;
   const std::size_t at = position % capacity();
   const std::size_t first = std::min(bytes.size(), capacity() - at);
-  std::ranges::copy(bytes.first(first), records + at);
-  std::ranges::copy(bytes.subspan(first), records);
+  std::copy_n(bytes.data(), first, records + at);
+  std::copy_n(bytes.data() + first, bytes.size() - first, records);
 }
 
 void RingMemory::CopyOut(std::uint64_t position, MutableBytes bytes) const {

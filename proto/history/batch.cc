@@ -104,7 +104,7 @@ Status UnpackPiece(const Piece& piece, Bytes stored, MutableBytes raw) {
     return Error(ErrorCode::kCorrupt, "stored bytes fail their checksum");
   }
   if (piece.stored_bytes == piece.raw_bytes) {
-    if (raw.data() != stored.data()) std::ranges::copy(stored, raw.begin());
+    if (raw.data() != stored.data()) std::memcpy(raw.data(), stored.data(), stored.size());
   } else if (ZSTD_decompressDCtx(Decompressor(), raw.data(), raw.size(), stored.data(),
                                  stored.size()) != raw.size()) {
     return Error(ErrorCode::kCorrupt, "stored bytes do not decompress");

@@ -87,7 +87,9 @@ Result<PointDescriptor> ResolveSnapshot(const Survey& survey, const PointName& n
     });
     if (point) return std::move(*point);
   }
-  return NoSnapshot(name.volume, name.snapshot);
+  const Error missing = NoSnapshot(name.volume, name.snapshot);
+  if (survey.silent.empty()) return missing;
+  return missing.While(fmt::format("without a store that does not answer ({})", survey.silent[0]));
 }
 
 Error RefuseTwice(const Survey& survey, WallTime time, const std::string& readings) {

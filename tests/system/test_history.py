@@ -226,3 +226,20 @@ def test_timeline_diff_and_info_describe_what_was_written(shared, scratch, rng):
     shared.ark("snapshot", "create", f"{guest.name}@before", "--at", quiet.partition("@")[2])
     guest.check((f"{guest.name}@before", bytes([7]) * 16 * MIB))
     shared.fails("snapshot", "create", f"{guest.name}@old", "--at", "-1d", saying="no point")
+
+
+def test_a_group_takes_policies_and_holds_and_a_removed_history_can_be_shortened(shared):
+    disks, group = [shared.create("1M"), shared.create("1M")], shared.new_name()
+    shared.ark("group", "create", group, *disks)
+    shared.ark("policy", "set", group, "--keep", "continuous=1h")
+    shared.ark("hold", "create", group, "audit")
+    for disk in disks:
+        assert shared.json("policy", "show", disk)["keep"] == "continuous=1h"
+        assert len(shared.json("hold", "ls", disk)) == 1
+    assert len(shared.json("verify", group, "--against-live")["volumes"]) == 2
+    assert shared.json("verify", group)["lost"] == 0
+    shared.ark("hold", "release", group, "audit")
+
+    shared.ark("rm", disks[0], "--yes")
+    shared.ark("policy", "set", disks[0], "--keep", "continuous=1s", "--yes")
+    wait_until(lambda: shared.ark("timeline", disks[0], check=False).returncode, "the expiry")

@@ -229,3 +229,24 @@ def test_the_documented_format_is_enough_to_read_layers_and_journal(cluster, scr
     cluster.ark("down")
     for name, contents in expected.items():
         assert_same_bytes(read_snapshot(store, volume_id, name), contents, name)
+
+
+def test_a_store_that_was_away_gets_the_snapshots_and_holds_that_it_missed(cluster, scratch, rng):
+    guest = Guest(cluster, scratch, rng)
+    guest.scribble()
+    cluster.ark("sync", guest.name)
+    cluster.kill("store-2")
+    guest.scribble()
+    cluster.ark("snapshot", "create", f"{guest.name}@away")
+    away = (f"{guest.name}@away", bytes(guest.model))
+    cluster.ark("restore", away[0], "thin", "--no-fill")
+    cluster.ark("hold", "create", guest.name, "audit")
+    guest.scribble()
+    # What the agent kept for that store is lost, so the snapshot falls in its gap.
+    cluster.kill("agent")
+    cluster.up()
+    cluster.ark("wait")
+    cluster.kill("store-1")
+    guest.check(away)
+    assert [hold["tag"] for hold in cluster.json("hold", "ls", guest.name)] == ["audit"]
+    assert_same_bytes(cluster.read("thin"), away[1])

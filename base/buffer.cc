@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "base/copy.h"
 #include "base/recycler.h"
 #include "base/result.h"
 
@@ -28,7 +29,7 @@ Buffer Buffer::Zeroed(std::size_t size) {
 
 Buffer Buffer::CopyOf(Bytes bytes) {
   Buffer buffer = Allocate(bytes.size());
-  std::ranges::copy(bytes, buffer.data());
+  CopyBytes(bytes, buffer.data());
   return buffer;
 }
 

@@ -11,6 +11,7 @@
 #include <cerrno>
 #include <vector>
 
+#include "base/copy.h"
 #include "base/fd.h"
 #include "base/units.h"
 
@@ -87,7 +88,7 @@ class TcpStream final : public Stream {
       scratch_ = Buffer::Allocate(std::max(kScratchBytes, bytes.size()));
       scratch_used_ = 0;
     }
-    std::ranges::copy(bytes, scratch_.data() + scratch_used_);
+    CopyBytes(bytes, scratch_.data() + scratch_used_);
     scratch_used_ += bytes.size();
     scratch_run_ += bytes.size();
     Queued(bytes.size());

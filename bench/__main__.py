@@ -11,17 +11,17 @@ import tempfile
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from bench import freshness, history, repair, speed, stalls
+from bench import freshness, history, repair, restore, speed, stalls
 from bench.cluster import PROTECTED, UNPROTECTED, running_cluster
 from bench.process import BenchError, run
 from bench.report import Report
 from bench.settings import FULL, QUICK, SMOKE, Settings
 from bench.targets import ARK, ARK_UNPROTECTED, BARE, CEPH
 
-# These share a cluster of three servers. Repair needs one more, and makes its own.
+# These share a cluster of three servers. Repair and restore make their own.
 SHARED = {"speed": speed.run_section, "freshness": freshness.run_section,
           "stalls": stalls.run_section, "history": history.run_section}
-SECTIONS = [*SHARED, "repair"]
+SECTIONS = [*SHARED, "repair", "restore"]
 
 
 def sections(text: str) -> list[str]:
@@ -94,6 +94,8 @@ def measure(settings: Settings, chosen: list[str], report: Report) -> None:
     if "repair" in chosen:
         with running_cluster(settings, "ark-repair", 4, [PROTECTED]) as cluster:
             repair.run_section(cluster, settings, report)
+    if "restore" in chosen:
+        restore.run_section(settings, report)
 
 
 def main() -> int:

@@ -118,6 +118,13 @@ Status Info(Invocation& call) {
     protection = asked ? *asked : ProtectionReport{.reason = asked.error().message()};
   }
   const std::optional<double> restore_progress = RestoreProgress(manager, volume);
+  const Result<Timeline> history = MeasureHistory(found);
+  if (protection.state == Protection::kStalled && protection.lag_seconds == 0) {
+    // The agent has not said. Without the stores either, no point is known since the creation.
+    const WallTime newest = history ? history->newest : WallTime(Duration(volume.created_ns()));
+    protection.lag_seconds =
+        std::max(0.0, std::chrono::duration<double>(SystemClock().WallNow() - newest).count());
+  }
 
   Json json = Describe(volume);
   json.Set("allocated", allocated ? Json(*allocated) : Json());
@@ -125,7 +132,6 @@ Status Info(Invocation& call) {
   json.Set("protection_reason", TextOrNull(protection.reason));
   json.Set("lag_seconds", protection.lag_seconds);
   json.Set("restore_progress", restore_progress);
-  const Result<Timeline> history = MeasureHistory(found);
   json.Set("history_bytes", history ? Json(history->stored_bytes) : Json());
   json.Set("stores_full_in_seconds", history ? Json(history->full_in) : Json());
 

@@ -4,10 +4,12 @@
 
 #include <algorithm>
 
+#include "base/copy.h"
+
 namespace ark {
 
 void MemorySink::OnData(std::uint64_t offset, Bytes bytes) {
-  std::ranges::copy(bytes, into_.subspan(offset - offset_).begin());
+  CopyBytes(bytes, into_.subspan(offset - offset_).data());
 }
 
 void MemorySink::OnHole(ByteRange range, BlockState /*state*/) {

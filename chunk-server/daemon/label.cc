@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/copy.h"
 #include "base/crc32c.h"
 
 namespace ark {
@@ -19,7 +20,7 @@ Buffer Label::Encode() const {
   Label sealed = *this;
   sealed.crc32c = ChecksumOf(sealed);
   Buffer block = Buffer::Zeroed(kBlockBytes);
-  std::ranges::copy(BytesOf(sealed), block.data());
+  CopyBytes(BytesOf(sealed), block.data());
   return block;
 }
 

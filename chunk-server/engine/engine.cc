@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/copy.h"
 #include "chunk-server/engine/allocator.h"
 #include "chunk-server/engine/journal.h"
 #include "chunk-server/engine/recovery.h"
@@ -275,7 +276,7 @@ Task<Result<Blocks>> LogEngine::Read(ShardKey key, std::uint32_t first_block,
   for (std::size_t first = 0, end = 1; first < locations.size(); first = end++) {
     if (const Bytes buffered = committer_->Buffered(locations[first]); !buffered.empty()) {
       ++counts_.buffered_reads;
-      std::ranges::copy(buffered, blocks.data.data() + first * kBlockBytes);
+      CopyBytes(buffered, blocks.data.data() + first * kBlockBytes);
       continue;
     }
     while (end < locations.size() && locations[end] == locations[end - 1] + 1 &&

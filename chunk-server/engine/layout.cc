@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "base/copy.h"
 #include "base/crc32c.h"
 #include "chunk-server/engine/record.h"
 
@@ -44,7 +45,7 @@ Buffer Superblock::Encode() const {
   Superblock sealed = *this;
   sealed.crc32c = Crc32c(BytesOf(sealed).subspan(kUncheckedBytes));
   Buffer block = Buffer::Zeroed(kBlockBytes);
-  std::ranges::copy(BytesOf(sealed), block.data());
+  CopyBytes(BytesOf(sealed), block.data());
   return block;
 }
 
@@ -64,10 +65,10 @@ Result<Superblock> Superblock::Decode(Bytes block) {
 }
 
 void LogHeader::Seal(MutableBytes block) const {
-  std::ranges::copy(BytesOf(*this), block.data());
+  CopyBytes(BytesOf(*this), block.data());
   std::ranges::fill(block.subspan(sizeof(LogHeader) + record_bytes), std::byte{0});
   const std::uint32_t crc = Crc32c(block.subspan(kUncheckedBytes));
-  std::ranges::copy(BytesOf(crc), block.data() + offsetof(LogHeader, crc32c));
+  CopyBytes(BytesOf(crc), block.data() + offsetof(LogHeader, crc32c));
 }
 
 std::optional<LogHeader> LogHeader::Check(Bytes block, const Superblock& superblock,

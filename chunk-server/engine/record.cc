@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/codec.h"
+#include "base/copy.h"
 #include "chunk-server/engine/engine.h"
 
 namespace ark::engine {
@@ -52,7 +53,7 @@ std::size_t Record::EncodedBytes() const {
 }
 
 void Record::EncodeTo(std::byte* out) const {
-  const auto put = [&out](Bytes bytes) { out = std::ranges::copy(bytes, out).out; };
+  const auto put = [&out](Bytes bytes) { out = CopyBytes(bytes, out); };
   RecordHeader counted = header;
   counted.page_count = static_cast<std::uint16_t>(pages.size());
   put(BytesOf(counted));

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/codec.h"
+#include "base/copy.h"
 #include "chunk-server/replication/copying.h"
 #include "proto/read_lease.h"
 #include "proto/survey.h"
@@ -202,10 +203,10 @@ Task<Result<Blocks>> ClientService::Merge(Request& request) {
     if (old.info()[0].state == BlockState::kAbsent && (header.flags & kFlagAbsentIsZero) == 0) {
       co_return Error(ErrorCode::kOutOfRange, "part of an absent block cannot be changed");
     }
-    std::ranges::copy(old.data.bytes(), merged.data() + index * kBlockBytes);
+    CopyBytes(old.data.bytes(), merged.data() + index * kBlockBytes);
   }
   if (header.op == Op::kWrite) {
-    std::ranges::copy(request.frame.data.bytes(), merged.data() + begin);
+    CopyBytes(request.frame.data.bytes(), merged.data() + begin);
     co_return Blocks::OfData(merged);
   }
   std::fill_n(merged.data() + begin, header.length, std::byte{0});
@@ -238,7 +239,7 @@ Task<Result<Blocks>> ClientService::OnlyAbsent(Request& request) {
   std::byte* next = merged.data.data();
   for (std::size_t index = 0; index < chosen.size(); ++index) {
     merged.info()[index] = chosen[index].first;
-    next = std::ranges::copy(chosen[index].second, next).out;
+    next = CopyBytes(chosen[index].second, next);
   }
   merged.data = merged.data.Slice(0, static_cast<std::size_t>(next - merged.data.data()));
   co_return merged;

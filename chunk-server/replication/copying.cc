@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/copy.h"
 #include "base/log.h"
 
 namespace ark {
@@ -33,7 +34,7 @@ std::size_t Patch(const Blocks& blocks, const Blocks& other) {
     if (other.info()[index] != info || !IsDamaged(info, bytes) || IsDamaged(info, offered[index])) {
       return;
     }
-    std::ranges::copy(offered[index], bytes.begin());
+    CopyBytes(offered[index], bytes.data());
     ++replaced;
   });
   return replaced;

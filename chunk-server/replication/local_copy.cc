@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/copy.h"
 #include "base/log.h"
 
 namespace ark {
@@ -78,7 +79,7 @@ Task<Blocks> LocalCopy::Salvage(ShardKey key, std::uint32_t first_block, Buffer 
     if (blocks.info()[index].state != BlockState::kData) continue;
     const Result<Blocks> one = co_await engine_.Read(key, first_block + index, 1);
     reads_.checks_without_progress = 0;
-    if (one) std::ranges::copy(one->data.bytes(), next);
+    if (one) CopyBytes(one->data.bytes(), next);
     next += kBlockBytes;
     read_errors_in_a_row_ = one ? 0 : read_errors_in_a_row_ + 1;
     if (read_errors_in_a_row_ >= kReadErrorsMax) Fail(one.error());

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <boost/container/small_vector.hpp>
 
+#include "base/copy.h"
 #include "base/crc32c.h"
 #include "base/log.h"
 #include "proto/read_lease.h"
@@ -91,7 +92,7 @@ Task<Result<Frame>> Term::Send(Member& member, Op op, const Mutation& mutation, 
                           .data_crc32c = op == Op::kRepair ? Crc32c(blocks.data.bytes()) : 0,
                           .fill = mutation.fill};
   const Buffer meta = Buffer::Allocate(sizeof change + blocks.infos.size());
-  std::ranges::copy(blocks.infos.bytes(), std::ranges::copy(BytesOf(change), meta.data()).out);
+  CopyBytes(blocks.infos.bytes(), CopyBytes(BytesOf(change), meta.data()));
   return Ask(member, op == Op::kRepair ? Lane::kRepair : Lane::kGuest, op, mutation.key,
              meta.bytes(), blocks.data);
 }

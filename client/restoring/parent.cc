@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/copy.h"
 #include "base/crc32c.h"
 
 namespace ark {
@@ -38,8 +39,7 @@ Task<Result<Blocks>> ReadAsBlocks(BlockDevice& device, ByteRange range, std::uin
     info = {.state = BlockState::kZero};
     if (IsAllZero(block)) continue;
     info = {.crc32c = Crc32c(block), .state = BlockState::kData};
-    if (block.data() != data.data() + kept)
-      std::memcpy(data.data() + kept, block.data(), kBlockBytes);
+    if (block.data() != data.data() + kept) CopyBytes(block, data.data() + kept);
     kept += kBlockBytes;
   }
   Blocks blocks{infos, data.Slice(0, kept)};

@@ -8,6 +8,8 @@
 #include <algorithm>
 #include <cerrno>
 
+#include "base/copy.h"
+
 namespace ark {
 namespace {
 
@@ -52,8 +54,8 @@ void RingMemory::CopyIn(std::uint64_t position, Bytes bytes) const {
   std::byte* const records = memory_.get() + kRingHeaderBytes;
   const std::size_t at = position % capacity();
   const std::size_t first = std::min(bytes.size(), capacity() - at);
-  std::copy_n(bytes.data(), first, records + at);
-  std::copy_n(bytes.data() + first, bytes.size() - first, records);
+  CopyBytes(bytes.first(first), records + at);
+  CopyBytes(bytes.subspan(first), records);
 }
 
 void RingMemory::CopyOut(std::uint64_t position, MutableBytes bytes) const {

@@ -7,6 +7,7 @@
 #include <memory>
 
 #include "base/codec.h"
+#include "base/copy.h"
 #include "base/crc32c.h"
 
 namespace ark {
@@ -104,7 +105,7 @@ Status UnpackPiece(const Piece& piece, Bytes stored, MutableBytes raw) {
     return Error(ErrorCode::kCorrupt, "stored bytes fail their checksum");
   }
   if (piece.stored_bytes == piece.raw_bytes) {
-    if (raw.data() != stored.data()) std::memcpy(raw.data(), stored.data(), stored.size());
+    if (raw.data() != stored.data()) CopyBytes(stored, raw.data());
   } else if (ZSTD_decompressDCtx(Decompressor(), raw.data(), raw.size(), stored.data(),
                                  stored.size()) != raw.size()) {
     return Error(ErrorCode::kCorrupt, "stored bytes do not decompress");

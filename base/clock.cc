@@ -21,8 +21,8 @@ class KernelClock final : public Clock {
 
 const Clock& SystemClock() {
   // Never destroyed: QEMU closes its disks from exit handlers.
-  static const Clock* const kClock = new KernelClock;
-  return *kClock;
+  static const Clock* const clock = new KernelClock;
+  return *clock;
 }
 
 }  // namespace ark

@@ -47,6 +47,7 @@ def test_info_and_sync_admit_it_when_no_store_takes_the_writes(cluster):
     cluster.kill("agent")
     info = cluster.json("info", volume)
     assert (info["allocated"], info["protection"]) == (MIB, "stalled")
+    assert info["lag_seconds"] > 0
 
 
 def test_shrinking_needs_consent_and_what_was_cut_off_stays_gone(shared):

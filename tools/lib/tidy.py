@@ -108,12 +108,10 @@ def select(sources: list[Source], files: set[Path]) -> list[Source]:
 
 
 class Linter:
-    def __init__(self, build: Path, cache: Path, analyze: bool) -> None:
+    def __init__(self, build: Path, cache: Path) -> None:
         self.build = build
         self.cache = cache
         self.command = [TIDY, "--quiet", f"--config-file={ROOT}/.clang-tidy"]
-        if analyze:
-            self.command.append("--checks=clang-analyzer-core.*,clang-analyzer-cplusplus.*")
         version = subprocess.check_output([TIDY, "--version"]).splitlines()[0]
         self.setup = version + (ROOT / ".clang-tidy").read_bytes() + Path(__file__).read_bytes()
         cache.mkdir(parents=True, exist_ok=True)
@@ -175,10 +173,10 @@ class Linter:
         return [*findings, *(text for part in again for text in self.check(part))]
 
 
-def form_units(sources: list[Source], joint: bool) -> list[list[Source]]:
+def form_units(sources: list[Source]) -> list[list[Source]]:
     groups = defaultdict(list)
     for source in sources:
-        shares = joint and source.path.suffix == ".cc"
+        shares = source.path.suffix == ".cc"
         groups[source.target if shares else source.path].append(source)
     units = []
     for group in groups.values():
@@ -189,7 +187,6 @@ def form_units(sources: list[Source], joint: bool) -> list[list[Source]]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--analyze", action="store_true", help="add the path-sensitive analyzer")
     parser.add_argument("build", type=Path)
     parser.add_argument("cache", type=Path)
     parser.add_argument("files", type=Path, nargs="+")
@@ -198,10 +195,9 @@ def main() -> int:
     build = options.build.resolve()
     generate_headers(build)
     sources = select(load_sources(build), {file.resolve() for file in options.files})
-    linter = Linter(build, options.cache, options.analyze)
+    linter = Linter(build, options.cache)
     unknown = [source for source in sources if not linter.record_of(source).exists()]
-    # The analyzer looks only at the functions of the main file.
-    units = form_units(unknown, joint=not options.analyze)
+    units = form_units(unknown)
     print(f"clang-tidy: {len(sources) - len(unknown)} sources known to be clean, "
           f"{len(unknown)} to check in {len(units)} units", flush=True)
     reported: set[str] = set()

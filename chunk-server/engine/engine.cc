@@ -69,6 +69,7 @@ class LogEngine final : public Engine {
   Task<Status> Remove(ShardKey key) override;
   Task<Status> Drain() override { return committer_->WaitUntilDurable(); }
   Task<Status> Quiesce() override { return committer_->WaitUntilAnchored(); }
+  Task<Status> RewriteMetadata() override;
   Task<Result<Blocks>> Read(ShardKey key, std::uint32_t first_block,
                             std::uint32_t block_count) override;
   Buffer Describe(ShardKey key, std::uint32_t first_block,
@@ -167,6 +168,15 @@ Task<Status> LogEngine::Remove(ShardKey key) {
   record_.header = {.key = key, .kind = RecordKind::kRemove};
   record_.pages.clear();
   return Commit({});
+}
+
+Task<Status> LogEngine::RewriteMetadata() {
+  const Position since = journal_->position();
+  while (committer_->health() && !journal_->HasCheckpointSince(since)) {
+    journal_->AdvanceCheckpoint();
+    ARK_CO_TRY(co_await Drain());
+  }
+  co_return co_await Quiesce();
 }
 
 // Makes record_ describe the mutation, and returns its entries, which lack their locations.

@@ -71,6 +71,9 @@ class Engine {
   // The same, and the disk also holds the proof, so that no later rot can pass for a torn write.
   // This happens unasked within a moment of every change.
   virtual Task<Status> Quiesce() = 0;
+  // Writes all metadata anew from memory, a little at a time, so that a restart needs none of what
+  // was on the disk before. Only a restart reads it, so rot in it would otherwise pile up unseen.
+  virtual Task<Status> RewriteMetadata() = 0;
 
   // The blocks as of the call, with their stored checksums, which the caller verifies. At most 256.
   // A shard that does not exist is all kAbsent.

@@ -70,6 +70,16 @@ void Journal::KeepRoom() {
   }
 }
 
+void Journal::AdvanceCheckpoint() {
+  constexpr int kStepBlocks = 4;
+  if (!checkpointing()) BeginCheckpoint();
+  for (int block = 0; block < kStepBlocks && checkpointing(); ++block) {
+    FillWithImage();
+    CloseBlock();
+    KeepRoom();
+  }
+}
+
 void Journal::CloseBatch() {
   if (!block_.empty()) {
     if (checkpointing()) FillWithImage();

@@ -23,11 +23,16 @@ class Journal {
   void CloseBatch();
   // Restores the invariant, which a crash in the middle of a forced checkpoint suspends.
   void KeepRoom();
+  // Logs a few blocks of a checkpoint, which it begins if none is under way.
+  void AdvanceCheckpoint();
+  bool HasCheckpointSince(Position since) const {
+    return header_.checkpoint.complete_start >= since;
+  }
+  // Of the open block, or else of the next one.
+  Position position() const { return header_.position; }
 
  private:
   std::size_t room() const { return kLogRecordBytesMax - header_.record_bytes; }
-  // Of the open block, or else of the next one.
-  Position position() const { return header_.position; }
   bool checkpointing() const { return header_.checkpoint.pass_start != 0; }
 
   void OpenBlock();

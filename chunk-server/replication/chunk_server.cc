@@ -69,6 +69,7 @@ struct ChunkServer::Parts {
   ClientService clients{context, primary};
   Reclaimer reclaimer{context};
   Buffer encoded_map;
+  Task<Status> rewriting;  // The metadata's part of a scrub.
   bool settled = false;
   Connection::Service service = [this](Frame request, std::uint64_t session) {
     return Serve(std::move(request), session);
@@ -98,6 +99,9 @@ void ChunkServer::SetState(std::shared_ptr<const ClusterState> state) {
            : state->revision < context.state->revision ||
                  (self != nullptr && self->incarnation != context.self.incarnation))) {
     return;
+  }
+  if (context.state != nullptr && state->scrub > context.state->scrub) {
+    parts_->rewriting = context.local.RewriteMetadata();
   }
   context.state = std::move(state);
   parts_->encoded_map = {};

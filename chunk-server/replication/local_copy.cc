@@ -54,6 +54,13 @@ Task<Status> LocalCopy::Watched(Task<Status> change) {
   co_return Error(ErrorCode::kUnavailable, outcome.error().message());
 }
 
+// Not watched, as it may take minutes. If the device hangs, the next change shows it.
+Task<Status> LocalCopy::RewriteMetadata() {
+  Status outcome = co_await engine_.RewriteMetadata();
+  if (!outcome) Fail(outcome.error());
+  co_return outcome;
+}
+
 Task<Blocks> LocalCopy::Read(ShardKey key, std::uint32_t first_block, std::uint32_t block_count) {
   const Task<Result<Blocks>> reading = engine_.Read(key, first_block, block_count);
   std::optional<Busy> busy;

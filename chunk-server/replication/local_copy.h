@@ -22,6 +22,7 @@ class LocalCopy {
   Task<Status> Apply(Mutation mutation) { return Watched(engine_.Apply(std::move(mutation))); }
   Task<Status> Remove(ShardKey key) { return Watched(engine_.Remove(key)); }
   Task<Status> Drain() { return Watched(engine_.Drain()); }
+  Task<Status> RewriteMetadata();
   // Blocks that cannot be read come back failing their checksums, to be mended like rot.
   Task<Blocks> Read(ShardKey key, std::uint32_t first_block, std::uint32_t block_count);
 

@@ -118,6 +118,13 @@ Status Up(Invocation& call) {
   ARK_ASSIGN(const Layout layout, ChooseLayout(call, old));
   if (old) {
     ARK_TRY(CheckNothingIsDropped(ark_dir, *old, layout));
+    if (!old->node && !ran_before && PathExists(ark_dir + "/chunk-1.img")) {
+      return Error(ErrorCode::kNotFound,
+                   fmt::format("{}/etcd is missing, and the devices cannot be used without it; put "
+                               "it back, or restore from the stores into another ARK_DIR as "
+                               "docs/total-loss.md describes",
+                               ark_dir));
+    }
   }
   ARK_ASSIGN(const std::vector<std::string> started,
              old || ran_before ? StartLayout(ark_dir, layout) : StartFirstLayout(ark_dir, layout));

@@ -119,8 +119,8 @@ Status ManagerClient::CallLeader(const char* path, const RpcMessage& request, Rp
     }
     if (!worth_waiting) {
       return Error(ErrorCode::kUnavailable,
-                   fmt::format("the cluster is not running ({}); start it with `ark up`, or see "
-                               "`ark status`",
+                   fmt::format("the cluster is not running, or its manager does not answer ({}); "
+                               "see `ark status`, or start it with `ark up`",
                                fmt::join(causes, "; ")));
     }
     if (SystemClock().Now() + kRetryDelay >= deadline) {

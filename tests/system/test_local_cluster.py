@@ -128,6 +128,17 @@ def test_a_device_that_holds_something_is_left_alone_and_named(make_cluster):
     cluster.qemu_io(volume, "write -P 7 0 1M", "read -P 7 0 1M")
 
 
+def test_up_founds_no_new_cluster_over_devices_whose_etcd_is_missing(cluster, scratch):
+    volume = cluster.create()
+    cluster.qemu_io(volume, "write -P 7 0 1M")
+    cluster.ark("down")
+    (cluster.dir / "etcd").rename(scratch / "etcd")
+    cluster.fails("up", saying="etcd is missing")
+    (scratch / "etcd").rename(cluster.dir / "etcd")
+    cluster.up()
+    cluster.qemu_io(volume, "read -P 7 0 1M")
+
+
 def test_up_leaves_another_clusters_configuration_alone(make_cluster):
     cluster = make_cluster()
     cluster.dir.mkdir()

@@ -292,6 +292,27 @@ TEST_F(EngineTest, LosingBothCopiesOfTheWholeLogIsCorruption) {
   EXPECT_TRUE(FailsWith(Open(), ErrorCode::kCorrupt, "no copy of it is intact"));
 }
 
+TEST(Engine, RewritingTheMetadataOutlivesRotInAllOfIt) {
+  Rig rig;
+  for (std::uint64_t shard = 0; shard < 300; ++shard) {
+    ASSERT_OK(rig.Await(rig.engine->Apply(WriteOf(KeyOf(shard), 0, 1, shard + 1))));
+  }
+  rig.Idle();
+  for (const engine::Copy copy : {engine::Copy::kFirst, engine::Copy::kMirror}) {
+    rig.medium.FlipBit(rig.geometry.SuperblockOffset(copy) + 16);
+    for (engine::Position position = 0; position < rig.geometry.ring_blocks; ++position) {
+      rig.medium.FlipBit(rig.geometry.LogOffset(copy, position) + 100);
+    }
+  }
+  const Task<Status> rewriting = rig.engine->RewriteMetadata();
+  ASSERT_OK(rig.Await(rig.engine->Apply(WriteOf(KeyOf(300), 0, 1, 301))));
+  rig.Idle();
+  ASSERT_FALSE(rewriting.running());
+  rig.CutPower();
+  ASSERT_OK(rig.Open());
+  EXPECT_EQ(rig.engine->ListByKey(KeyOf(0), 1000).size(), 301U);
+}
+
 TEST_F(EngineTest, LosingBothSuperblocksIsCorruption) {
   medium.FlipBit(geometry.SuperblockOffset(Copy::kFirst));
   medium.FlipBit(geometry.SuperblockOffset(Copy::kMirror) + 8);

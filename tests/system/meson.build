@@ -5,7 +5,8 @@ foreach suite, marks : {'system': 'not long', 'long': 'long'}
   test(
     suite == 'long' ? 'system-long' : 'system',
     python,
-    args: ['-m', 'pytest', '-p', 'no:cacheprovider', '-v', '--durations=10', '-m', marks, '.'],
+    # The tests mostly wait, so three files at a time keep two cores busy.
+    args: ['-m', 'pytest', '-v', '--durations=15', '-n', '3', '--dist=loadfile', '-m', marks, '.'],
     workdir: meson.current_source_dir(),
     env: {
       'ARK_BUILD_DIR': meson.project_build_root(),

@@ -30,7 +30,7 @@ constexpr Duration kUpkeepPeriod = 1s;
 constexpr Duration kHealPeriod = 2s;
 // A store may miss a request without ever having seemed down.
 constexpr Duration kComparePeriod = 60s;
-constexpr Duration kConfirmPeriodMax = 30s;
+constexpr Duration kConfirmPeriodMax = 5s;
 // Merging rests this many times as long as it works, unless space is short.
 constexpr int kMergeRestFactor = 3;
 
@@ -285,6 +285,8 @@ class StoreDaemon {
       if (const auto policy = ParsePolicy(volume.retention()); policy && volume.removed_ns() == 0) {
         confirm_period = std::min(confirm_period, policy->continuous / 8);
       }
+      // A group can be restored only as far as its idlest disk.
+      if (!volume.group().empty()) confirm_period = {};
       std::uint64_t& taken = volume_revisions_[volume.id()];
       if (taken == volume.revision()) continue;
       if (const Status done = TakeVolume(volume, ClusterId(catalog.cluster()))) {

@@ -340,16 +340,19 @@ void FetchPast(VolumeHistory& history, const MendContext& context) {
           (!theirs.pins().empty() && FromMessage(theirs.pins(0).stamp()) < *oldest);
       if (!has_more) continue;
       const Status copied = HistoryCopier(history, *peer, context).Run();
-      // If the peer goes on lacking points, both histories are worth keeping as they are.
-      const bool failed = !copied && !copied.Is(ErrorCode::kStale);
+      // For a moment the peer may lack this store's newest points. If that lasts, the past has one
+      // copy, which the operator must know.
+      const bool failed =
+          !copied && (!copied.Is(ErrorCode::kStale) || Duration(mine.age()) > kPastPatience);
       history.SetTrouble(
           Concern::kDamage,
           failed ? "its past cannot be copied yet: " + copied.error().message() : "");
       if (copied) return;
-      settled = settled && !failed && Duration(mine.age()) > kPastPatience;
+      settled = false;
     }
   }
   if (!settled) return;
+  history.SetTrouble(Concern::kDamage, "");
   (void)history.Edit([](spb::Manifest& manifest, const TableList&) {
     manifest.set_wants_past(false);
     return Status();

@@ -136,6 +136,7 @@ Status ListFolders(Invocation& call) {
   Json json = Json::Array();
   Table table{{"NAME", "SIZE", "STORED", "NEWEST POINT"}};
   for (const Timeline& timeline : timelines) {
+    for (const std::string& warning : timeline.warnings) Note("warning: " + warning);
     json.Push(Json::Object({{"name", timeline.name},
                             {"size", timeline.size},
                             {"stored", timeline.stored_bytes},
@@ -159,7 +160,16 @@ Status VerifyFolders(Invocation& call) {
   if (call.Has("NAME")) ARK_TRY(call.Name("NAME"));
   // Alone, a store has nothing to be mended from, and is left exactly as it is.
   ARK_ASSIGN(const StoreFolders folders, OpenFolders(call, call.store_dirs().size() > 1));
-  return VerifyStores(call, folders.ByAddress(), {}, {call.Text("NAME")});
+  ARK_TRY(VerifyStores(call, folders.ByAddress(), {}, {call.Text("NAME")}));
+  // Intact folders are not yet a whole backup.
+  ARK_ASSIGN(const std::vector<Timeline> timelines, folders.History().List());
+  for (const Timeline& timeline : timelines) {
+    if (call.Has("NAME") && timeline.name != call.Text("NAME")) continue;
+    const PointName latest{.volume = timeline.name, .kind = PointName::Kind::kLatest};
+    const auto point = folders.History().Resolve(latest, std::nullopt);
+    if (point.Is(ErrorCode::kUnavailable)) return point.error();
+  }
+  return {};
 }
 
 Status ExportFromFolders(Invocation& call) {

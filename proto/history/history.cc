@@ -320,6 +320,11 @@ Result<PointDescriptor> HistoryClient::Resolve(const PointName& point, const Liv
   const bool by_time = point.kind == PointName::Kind::kTime;
   if (by_time) query.set_at(NanosOf(point.time));
   ARK_ASSIGN(Survey survey, TakeSurvey(stores_, remote_, query));
+  if (!survey.volumes.empty() && std::ranges::none_of(survey.volumes, [](const auto& volume) {
+        return DescribeMissingLane(volume).empty();
+      })) {
+    return Error(ErrorCode::kUnavailable, DescribeMissingLane(survey.volumes.back()));
+  }
   if (point.kind == PointName::Kind::kSnapshot) return ResolveSnapshot(survey, point);
   WallTime time = point.time;
   if (by_time) {

@@ -107,6 +107,7 @@ void AddVolume(const SurveyedVolume& volume, Timeline& timeline, std::vector<Tim
     Ranges repeats;
     PointSet pinned;
     const spb::History* fullest = nullptr;
+    if (copies.empty()) timeline.warnings.push_back(DescribeMissingLane(volume));
     for (const auto& [store, address, history] : copies) {
       for (const spb::Run& run : history.runs()) {
         if (!IsFalseStart(volume, FromMessage(run.last()))) held.push_back(RangeOf(run));
@@ -188,6 +189,14 @@ void DescribeNewest(const SurveyedVolume& volume, Timeline& timeline) {
 }
 
 }  // namespace
+
+std::string DescribeMissingLane(const SurveyedVolume& volume) {
+  const auto missing = std::ranges::find_if(volume.lanes, &LaneCopies::empty);
+  if (missing == volume.lanes.end()) return {};
+  return fmt::format(
+      "lane {} of volume '{}' is in none of these stores; start another, or give its --store-dir",
+      missing - volume.lanes.begin(), volume.facts.name());
+}
 
 std::tuple<bool, Stamp, std::int64_t> NewnessOf(const HistoryCopy& copy) {
   const spb::Position& at = copy.history.position();

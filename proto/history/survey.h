@@ -32,6 +32,9 @@ inline bool IsFalseStart(const SurveyedVolume& volume, Stamp stamp) {
   return volume.facts.restored() && stamp == Stamp{};
 }
 
+// Empty if some store has each of its lanes.
+std::string DescribeMissingLane(const SurveyedVolume& volume);
+
 struct Survey {
   std::vector<SurveyedVolume> volumes;  // Oldest first.
   std::vector<std::string> silent;      // Why each store that did not answer did not.

@@ -202,8 +202,8 @@ def test_lanes_spread_a_volume_over_the_stores_and_survive_any_one(make_cluster,
     guest.check(before)
     for missing in stores:
         guest.check_latest(stores=[store for store in stores if store != missing])
-    cluster.fails("--store-dir", stores[0], "export", f"{guest.name}@latest", "-",
-                  saying="no store that answers holds all")
+    for command in (["export", f"{guest.name}@latest", "-"], ["verify"]):
+        cluster.fails("--store-dir", stores[0], *command, saying="lane . .* in none of these")
 
 
 def test_the_documented_format_is_enough_to_read_layers_and_journal(cluster, scratch, rng):
@@ -250,3 +250,15 @@ def test_a_store_that_was_away_gets_the_snapshots_and_holds_that_it_missed(clust
     guest.check(away)
     assert [hold["tag"] for hold in cluster.json("hold", "ls", guest.name)] == ["audit"]
     assert_same_bytes(cluster.read("thin"), away[1])
+
+
+def test_a_store_lost_after_a_restart_gets_the_past_of_idle_volumes(cluster, scratch, rng):
+    guest, moments = make_history(cluster, scratch, rng)
+    cluster.ark("restore", moments[0][0], "copy", "--wait")
+    cluster.ark("down")
+    cluster.up()
+    cluster.kill("store-2")
+    shutil.rmtree(cluster.dir / "store-2")
+    cluster.up()
+    cluster.ark("wait")
+    guest.check(*moments, ("copy@latest", moments[0][1]), stores=[cluster.dir / "store-2"])

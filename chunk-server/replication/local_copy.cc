@@ -63,6 +63,9 @@ Task<Status> LocalCopy::RewriteMetadata() {
 
 Task<Blocks> LocalCopy::Read(ShardKey key, std::uint32_t first_block, std::uint32_t block_count) {
   const Task<Result<Blocks>> reading = engine_.Read(key, first_block, block_count);
+  // Taken now: should the read fail, the shard may have been freed by then, and must not pass for a
+  // hole.
+  Buffer infos = engine_.Describe(key, first_block, block_count);
   std::optional<Busy> busy;
   if (reading.running()) busy.emplace(*this, reads_);
   Result<Blocks> blocks = co_await reading;
@@ -72,7 +75,7 @@ Task<Blocks> LocalCopy::Read(ShardKey key, std::uint32_t first_block, std::uint3
   }
   Log(LogLevel::kWarning, "reading shard {} of volume {:x}: {}", key.index, key.volume.value,
       blocks.error().message());
-  co_return co_await Salvage(key, first_block, engine_.Describe(key, first_block, block_count));
+  co_return co_await Salvage(key, first_block, std::move(infos));
 }
 
 // One bad sector must not cost its neighbours. Should a block change meanwhile, it fails its old

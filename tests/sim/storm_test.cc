@@ -46,6 +46,10 @@ TEST(Storm, ADamagedLengthDoesNotHangItsCaller) {
   }
 }
 
+TEST(Storm, AShardFreedDuringAFailedReadDoesNotReadAsZeros) {
+  EXPECT_EQ(RunStorm({.seed = 1079}).violation, "");
+}
+
 TEST(Storm, ASeedReplaysExactly) {
   EXPECT_EQ(RunStorm({.seed = 7}).reached, RunStorm({.seed = 7}).reached);
   EXPECT_NE(RunStorm({.seed = 7}).reached, RunStorm({.seed = 8}).reached);

@@ -50,6 +50,23 @@ class Survey {
     return {};
   }
 
+  // The leader knows nothing of those who stand by.
+  void CheckStandbys(ManagerClient& manager) {
+    const auto addresses = manager.Addresses();
+    if (!answered_ || !addresses) return;
+    for (std::size_t i = 1; i < addresses->size(); ++i) {
+      const std::string& address = (*addresses)[i];
+      v1::ClusterStatus ignored;
+      const Status reply = manager.ChannelTo(address)->Call(manager_rpc::kGetStatus.path,
+                                                            v1::Nothing(), ignored, 500ms);
+      if (reply || reply.Is(ErrorCode::kBehind)) continue;
+      AddProblem(
+          v1::HEALTH_OK, "manager-down",
+          fmt::format("the manager at {} cannot take over: {}", address, reply.error().message()),
+          "run 'ark up' on its host, or strike it from cluster.json");
+    }
+  }
+
   void AddAttachments(ManagerClient& manager) {
     if (!answered_) return;
     const auto list = manager.Call(manager_rpc::kListVolumes, {}, kStatusLimit);
@@ -230,6 +247,7 @@ Status ShowStatus(Invocation& call) {
   Survey survey;
   ARK_TRY(survey.Take(call.ark_dir(), manager));
   survey.AddAttachments(manager);
+  survey.CheckStandbys(manager);
   call.Report(survey.AsJson(), survey.AsText());
   if (survey.stopped()) return NotRunning(call.ark_dir());
   return {};

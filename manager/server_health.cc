@@ -64,7 +64,7 @@ bool ServerHealth::Report(const ServerReport& report, BootTime now) {
   Entry& entry = entries_.at(report.server);
   const bool news =
       !entry.report || entry.heard <= last_fall_ || entry.report->settled != report.settled ||
-      entry.report->failure != report.failure ||
+      entry.report->failure != report.failure || entry.report->lost_blocks != report.lost_blocks ||
       std::ranges::any_of(report.groups,
                           [](const GroupReport& group) { return !group.caught_up.empty(); });
   if (entry.report && entry.report->stalled && !report.stalled) {

@@ -179,7 +179,8 @@ class Diagnosis {
     }
     if (facts.lost > 0) {
       Add(v1::HEALTH_DEGRADED, "blocks-lost",
-          fmt::format("{} found no intact copy of {}", who, Count(facts.lost, "block")),
+          fmt::format("{} found no intact copy on {}; its log names the volumes' ids", who,
+                      Count(facts.lost, "block read")),
           "restore the affected volumes, then run `ark scrub --wait`");
     }
     if (facts.behind) status_.add_work(fmt::format("'{}' has yet to see the last change", label));
@@ -211,13 +212,21 @@ class Diagnosis {
 
   void CheckPool(const Pool& pool) {
     const v1::PoolRecord& record = records_.pools.at(pool.id.value);
-    std::size_t unplaced = 0, blocked = 0, inactive = 0, degraded = 0, moving = 0;
+    std::set<ServerId> gone = records_.removed_servers;
+    for (const auto& [id, device] : records_.devices) {
+      for (const v1::ServerRecord& server : device.servers()) {
+        if (device.overwritten()) gone.emplace(server.id());
+      }
+    }
+    std::size_t unplaced = 0, blocked = 0, inactive = 0, degraded = 0, moving = 0, lost = 0;
     for (std::uint32_t index = 0; index < pool.groups.size(); ++index) {
       const Group& group = pool.groups[index];
       const auto up = static_cast<std::size_t>(std::ranges::count_if(
           group.in_sync, [&](ServerId server) { return leader_.health().at(server).up; }));
       const GroupReport* report = leader_.health().CurrentReport({pool.id, index}, group);
       unplaced += group.in_sync.empty();
+      lost += !group.in_sync.empty() && group.standby.empty() &&
+              std::ranges::all_of(group.in_sync, [&](ServerId id) { return gone.contains(id); });
       blocked += up < pool.write_quorum();
       degraded += up < pool.replicas;
       inactive += report == nullptr || !report->active;
@@ -233,6 +242,10 @@ class Diagnosis {
       Add(v1::HEALTH_UNAVAILABLE, "pool-unplaced", share(unplaced) + " have no devices yet",
           fmt::format("it needs working devices in {}; see `ark device ls`",
                       Count(pool.replicas, "failure domain")));
+    } else if (lost > 0) {
+      Add(v1::HEALTH_UNAVAILABLE, "data-lost", share(lost) + " have lost every current copy",
+          "put the old devices back; or `ark rm` the pool's volumes, run `ark pool rm` and `ark "
+          "pool create`, and `ark restore` them from their history");
     } else if (blocked > 0) {
       Add(v1::HEALTH_UNAVAILABLE, "groups-unavailable",
           share(blocked) + " have too few working copies; guests that need them are waiting",
@@ -345,7 +358,7 @@ class Diagnosis {
     const v1::ScrubRecord& scrub = records_.head.scrub();
     if (scrub.lost_blocks() > 0) {
       Add(v1::HEALTH_DEGRADED, "blocks-lost",
-          fmt::format("the last scrub found no intact copy of {}",
+          fmt::format("there is no intact copy of at least {}",
                       Count(scrub.lost_blocks(), "block")),
           "restore the affected volumes, then run `ark scrub --wait`");
     }

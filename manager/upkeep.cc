@@ -227,6 +227,13 @@ bool Upkeep::NoteScrub(const ClusterState& state, const ServerReport& report) {
 void Upkeep::PlanScrub(const Leader& leader, Change& change) {
   v1::ScrubRecord& scrub = *change.head().mutable_scrub();
   const std::int64_t now = leader.WallNs();
+  // A server forgets its count when it restarts. Only a scrub may take this back.
+  for (const auto& [server, entry] : leader.health().entries()) {
+    if (scrub.lost_blocks() == 0 && entry.report &&
+        entry.report->lost_blocks > ExcusedLosses(*entry.report)) {
+      scrub.set_lost_blocks(1);
+    }
+  }
   if (scrub.started() == scrub.finished()) {
     const std::int64_t interval = change.head().settings().scrub_interval_ns();
     if (interval != 0 && std::abs(now - scrub.finished_ns()) >= interval) {

@@ -105,6 +105,11 @@ Result<v1::VolumeRecord> Create(const v1::CreateVolumeRequest& request, const Le
     if (leader.records().volume_ids.contains(one.name()) || !names.insert(one.name()).second) {
       return NameTaken(one.name());
     }
+    for (const auto& [name, id] : leader.records().volume_ids) {
+      if (leader.records().volumes.at(id).group() != one.name()) continue;
+      return Error(ErrorCode::kExists,
+                   fmt::format("{} is the name of a group; choose another", Quote(one.name())));
+    }
     if (change.full()) return Error(ErrorCode::kInvalid, "too many volumes for one step");
     ARK_ASSIGN(v1::VolumeRecord volume, NewVolume(one, leader, change));
     change.Put(volume);

@@ -90,7 +90,9 @@ class ChunkDaemon {
     std::string message =
         fmt::format("cannot use device '{}': {}", options_.device.path, error.message());
     if (error.code() == ErrorCode::kCorrupt || error.code() == ErrorCode::kExists || disowned_) {
-      message += "\nTo erase it and use it as a new, empty device, add --force.";
+      message +=
+          "\nTo erase it and use it as a new, empty device, add --force; or run 'ark device "
+          "replace DEVICE PATH --force'.";
     }
     return {error.code(), std::move(message)};
   }

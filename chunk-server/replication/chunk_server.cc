@@ -22,6 +22,9 @@ struct ChunkServer::Parts {
   Task<Result<Frame>> Serve(Frame request, std::uint64_t session) {
     const Op op = request.header.op;
     if (op >= Op::kRead && op <= Op::kListShards) return clients.Serve(std::move(request), session);
+    if (op == Op::kRepair && context.state != nullptr && context.local.free_bytes() == 0) {
+      reclaimer.Reconsider();
+    }
     if (op >= Op::kPeer && op <= Op::kRemove) return replica.Serve(std::move(request));
     return Answer(request.header);
   }

@@ -112,6 +112,7 @@ Task<Result<Blocks>> ClientService::ReadIntact(Request& request, BlockRange rang
                 co_await ReadChecked(*request.term, nullptr, request.key, range));
   if (read.lost == 0) co_return std::move(read.blocks);
   context_.lost_blocks += read.lost;
+  context_.on_news();
   co_return Error(ErrorCode::kCorrupt,
                   fmt::format("the data at offset {} is damaged on every replica; restore it from "
                               "the volume's history",

@@ -35,14 +35,17 @@ std::vector<ShardInfo> Reclaimer::NextBatch() {
     return batch;
   }
 
-  if (map_without_strays_ == state.map->version) return {};
+  const bool full = context_.local.free_bytes() == 0;
+  if (map_without_strays_ == state.map->version && !full) return {};
   for (const Pool& pool : state.map->pools) {
     for (std::uint32_t number = 0; number < pool.groups.size(); ++number) {
       const Group& group = pool.groups[number];
-      if (group.HasMember(context_.self.server) || group.in_sync.size() < pool.replicas ||
-          std::ranges::count(group.target, context_.self.server) > 0) {
-        continue;
-      }
+      const ServerId self = context_.self.server;
+      if (group.HasMember(self) || group.in_sync.size() < pool.write_quorum()) continue;
+      // A stale copy saves copying later, but not at the price of the room to rejoin at all.
+      const bool useful =
+          group.in_sync.size() < pool.replicas || std::ranges::count(group.target, self) > 0;
+      if (useful && !full) continue;
       auto batch = index.ListByHash(pool.id, pool.HashesOf(number), {}, kBatchShards);
       if (!batch.empty()) return batch;
     }

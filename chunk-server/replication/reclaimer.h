@@ -4,12 +4,13 @@
 
 namespace ark {
 
-// Frees the shards of deleted volumes, and of groups that are whole without this server.
+// Frees the shards of deleted volumes, and of groups that are whole without this server. On a full
+// device it also frees those of groups that merely serve without it.
 class Reclaimer {
  public:
   explicit Reclaimer(Context& context) : context_(context) {}
 
-  // After any change of the cluster's state.
+  // After any change of the cluster's state, and when repair finds the device full.
   void Reconsider();
   bool busy() const { return work_.running(); }
 

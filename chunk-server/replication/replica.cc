@@ -71,6 +71,8 @@ Task<Result<Frame>> Replica::Dispatch(Frame& request, GroupKey group) {
   if (op == Op::kConfirm && (request.header.flags & kFlagLease) != 0) {
     context_.promises.Grant(*context_.state->map, group);
   }
+  // A primary confirms before it refuses a write for want of space, which the status must show.
+  if (op == Op::kConfirm && context_.local.free_bytes() < kFrameDataBytesMax) context_.on_news();
   if (op == Op::kActivate || op == Op::kConfirm) co_return Frame();
   if (op == Op::kListGroup) {
     const std::vector<ShardInfo> page = context_.local.index().ListByHash(

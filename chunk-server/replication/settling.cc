@@ -105,7 +105,13 @@ Task<Status> Settle(Term& term) {
   if (!unsettled.empty()) mine = ListHere(term);
   for (std::size_t i = 0; i < listings.size(); ++i) {
     Term::Member& member = term.members[i];
-    if (!member.required) AddDifferences(mine, listings[i], member.missing);
+    if (member.required) continue;
+    AddDifferences(mine, listings[i], member.missing);
+    for (const ShardKey key : member.missing) {
+      if (FindIn(listings[i], key).data_blocks > FindIn(mine, key).data_blocks) {
+        member.shrinking.insert(key);
+      }
+    }
   }
   co_return term.Check();
 }

@@ -162,6 +162,7 @@ Task<Status> Term::CheckSpace(const Mutation& mutation) {
   // What the members last said may be old.
   ARK_CO_TRY(co_await Confirm());
   if (added <= LeastFreeBytes()) co_return {};
+  context.on_news();
   co_return Error(ErrorCode::kNoSpace, "the pool is full; remove a volume or add a device");
 }
 

@@ -26,6 +26,8 @@ class Term {
     // A joining member that failed, and has no further part in this term.
     bool dropped = false;
     std::set<ShardKey> missing{};
+    // The missing shards of which it holds more data than it should.
+    std::set<ShardKey> shrinking{};
     // For each missing shard that is being copied, the blocks that it has yet to get, or to get
     // again because they have changed since.
     std::map<ShardKey, std::vector<bool>> copying{};

@@ -140,7 +140,9 @@ Task<Status> ScrubPiece(Term& term, ShardKey key, BlockRange range, ScrubProgres
 
 Task<Status> BringUpToDate(Term& term, Term::Member& joiner) {
   TaskWindow window(kCopiesMax);
-  const std::vector<ShardKey> keys(joiner.missing.begin(), joiner.missing.end());
+  std::vector<ShardKey> keys(joiner.missing.begin(), joiner.missing.end());
+  // The joiner may have no room for the rest until these have gone.
+  std::ranges::stable_partition(keys, [&](ShardKey key) { return joiner.shrinking.contains(key); });
   for (const ShardKey key : keys) {
     const bool healthy = co_await window.Room();
     if (!healthy) break;

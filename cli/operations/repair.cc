@@ -107,10 +107,20 @@ Status ChangeSettings(Invocation& call) {
   return {};
 }
 
-Result<v1::ScrubRecord> AwaitScrub(ManagerClient& manager, std::uint64_t number) {
+// `unchecked` is set if some replicas were away meanwhile.
+Result<v1::ScrubRecord> AwaitScrub(ManagerClient& manager, std::uint64_t number,
+                                   std::string& unchecked) {
   ProgressBar bar("Scrubbing");
   while (true) {
     ARK_ASSIGN(const v1::Topology topology, manager.Call(manager_rpc::kGetTopology, {}));
+    ARK_ASSIGN(const v1::ClusterStatus status, manager.Call(manager_rpc::kGetStatus, {}));
+    for (const v1::ClusterProblem& problem : status.problems()) {
+      if (problem.kind() == "groups-degraded") unchecked = problem.summary();
+      if (problem.kind() == "groups-unavailable" || problem.kind() == "data-lost") {
+        return Error(ErrorCode::kUnavailable, fmt::format("the scrub cannot finish: {}; {}",
+                                                          problem.summary(), problem.advice()));
+      }
+    }
     if (topology.scrub().finished() >= number) return topology.scrub();
     ARK_ASSIGN(const v1::ClusterSettings settings, manager.Call(manager_rpc::kChangeSettings, {}));
     if (settings.repair_paused()) {
@@ -132,13 +142,21 @@ Status Scrub(Invocation& call) {
                 "A scrub has started; 'ark status' follows it.");
     return {};
   }
-  ARK_ASSIGN(const v1::ScrubRecord scrub, AwaitScrub(manager, started.started()));
+  std::string unchecked;
+  ARK_ASSIGN(const v1::ScrubRecord scrub, AwaitScrub(manager, started.started(), unchecked));
   call.Report(Json::Object({{"finished", true},
                             {"repaired", scrub.repaired_blocks()},
                             {"lost", scrub.lost_blocks()}}),
               fmt::format("The scrub has finished: {} blocks repaired, {} lost.",
                           scrub.repaired_blocks(), scrub.lost_blocks()));
-  if (scrub.lost_blocks() == 0) return {};
+  if (scrub.lost_blocks() == 0 && unchecked.empty()) return {};
+  if (scrub.lost_blocks() == 0) {
+    return Error(
+        ErrorCode::kUnavailable,
+        fmt::format(
+            "some replicas were not checked: {}; see 'ark status', and scrub again when it is ok",
+            unchecked));
+  }
   return Error(
       ErrorCode::kCorrupt,
       fmt::format(

@@ -43,6 +43,21 @@ Result<std::string> GivenPath(Invocation& call) {
       .string();
 }
 
+// Two agents of one name would each take the other's writers for dead. The first node has nobody to
+// ask.
+Status CheckNameIsFree(const std::vector<std::string>& managers, const std::string& name) {
+  const auto status = ManagerClient(managers).Call(manager_rpc::kGetStatus, {}, 5s);
+  if (!status) return {};
+  for (const v1::MemberStatus& member : status->members()) {
+    if (member.role() != "agent" || member.name() != name) continue;
+    return Error(ErrorCode::kExists,
+                 fmt::format("the cluster already has a node '{0}'; give this one another --name, "
+                             "or if that one is gone run 'ark node rm {0}'",
+                             name));
+  }
+  return {};
+}
+
 // The first node and the later ones differ only in what they must be told.
 Status JoinCluster(Invocation& call) {
   NodeSettings node{.host = HostName(),
@@ -60,6 +75,7 @@ Status JoinCluster(Invocation& call) {
   std::vector<std::string> managers = call.All("--manager");
   const std::string own = fmt::format("{}:{}", node.address, node.manager_port);
   if (!node.etcd.empty() && std::ranges::count(managers, own) == 0) managers.push_back(own);
+  if (!PathExists(LayoutPath(call.ark_dir()))) ARK_TRY(CheckNameIsFree(managers, node.host));
   ARK_TRY(CreateNode(call.ark_dir(), node, managers));
   call.Report(
       Json::Object({{"name", node.host}, {"managers", managers}}),
@@ -226,7 +242,12 @@ Status SwapInPlace(const Invocation& call, const v1::DeviceRecord& old, const Da
   const auto works = [](const std::string& state) { return state == "up" || state == "draining"; };
   ARK_ASSIGN(const std::string before, StateOf(call, old));
   if (works(before) && daemon.Look().state == DaemonState::kRunning) return still_there();
-  ARK_TRY(RestartDaemon(call.ark_dir(), daemon));
+  Daemon successor = daemon;
+  if (call.Has("--force")) {
+    ARK_TRY(call.Confirm(fmt::format("{} is erased unless it is a working device", daemon.path)));
+    successor.arguments.emplace_back("--force");
+  }
+  ARK_TRY(RestartDaemon(call.ark_dir(), successor));
   ARK_ASSIGN(const std::string after, StateOf(call, old));
   if (after != "out") return still_there();
   call.Report(Json::Object({{"name", daemon.name}, {"path", daemon.path}}),
@@ -389,7 +410,8 @@ const CommandFamily kFamily(Section::kOperations, [] {
       {"device replace",
        "Add a device of this host, and drain an old one",
        ReplaceDevice,
-       {device, path, size, threads}},
+       {device, path, size, threads,
+        Flag("--force", "Erase PATH, if it is the old device's and that cannot start")}},
       {"device rm", "Forget a device that is drained or lost", RemoveDevice, {device}},
       {"pool create",
        "Create a pool",

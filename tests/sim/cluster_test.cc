@@ -134,24 +134,15 @@ TEST_P(Story, ALeaseEndsBeforeAnotherPrimaryServes) {
     Isolate(host, reader.process.host);
   }
   Isolate(Control::kHost, deposed.host);
-  // The reader renews the lease for as long as the replicas know of no newer epoch.
-  Task<Status> read;
-  const auto read_again = [&] {
-    if (read.running()) return;
-    if (!read.empty()) {
-      EXPECT_OK(read.Take());
-    }
-    read = reader.Read(kFirstBlock);
-  };
-  for (const BootTime end = world_.clock.Now() + 10s; world_.clock.Now() < end;) {
-    Task<Status> write = writer_.Write(kFirstBlock);
-    do {
-      read_again();
-      world_.RunFor(5ms);
-    } while (write.running());
-    ASSERT_OK(write.Take());
+  // The reader keeps the lease fresh. Nobody writes, which would tell the primary the news.
+  for (int round = 0; &Member(0) == &deposed; ++round) {
+    ASSERT_LT(round, 10000);
+    const Task<Status> renewal = reader.Read(kFirstBlock);
+    world_.RunFor(5ms);
   }
-  EXPECT_NE(&Member(0), &deposed);
+  ASSERT_OK(Do(Writer().Write(kFirstBlock)));
+  Task<Status> read = reader.Read(kFirstBlock);
+  world_.RunFor(1s);
   world_.blocked.clear();
   EXPECT_OK(Do(std::move(read)));
 }

@@ -61,6 +61,12 @@ def test_block_rotten_on_every_replica_is_an_error_and_never_wrong_data(site):
 
     assert "read failed: Input/output error" in writer.qemu("read -P 1 0 1M", check=False)
     writer.verify(start=SHARD_SECTORS)
+    wait_until(lambda: "at least 1 block" in site.ark("status").stdout, "the loss to be recorded")
+    for server in site.servers:
+        server.kill()
+        server.start()
+    writer.verify(start=SHARD_SECTORS)
+    assert "at least 1 block" in site.ark("status").stdout
     scrub = site.ark("scrub", "--wait", "--json", check=False)
     assert scrub.returncode == 1 and json.loads(scrub.stdout)["lost"] > 0
     assert site.health() != "ok"

@@ -42,6 +42,8 @@ def test_a_cluster_is_built_by_command_and_outlives_its_leaders_host(site, nodes
     writer.write_every_shard()
     writer.start()
 
+    fourth.fails("node", "join", *managers, "--name", "host2", "--address", fourth.host.address,
+                 saying="already has a node 'host2'")
     enrol(fourth, "node", "join")
     with writer.slowly():
         fourth.ark("wait", "--timeout", 60)
@@ -57,6 +59,7 @@ def test_a_cluster_is_built_by_command_and_outlives_its_leaders_host(site, nodes
     first.kill("manager", "chunk", "agent")
     writer.progress()
     wait_until(lambda: second.status()["health"] == "degraded", "another manager to answer")
+    assert "manager-down" in {problem["kind"] for problem in second.status()["problems"]}
     second.ark("node", "rm", "host1", "--yes")
     with writer.slowly():
         second.ark("wait", "--timeout", 60)

@@ -127,6 +127,42 @@ def test_scrubs_run_on_schedule(loaded):
     assert loaded.status()["health"] == "ok"
 
 
+def test_a_scrub_fails_if_it_cannot_check_every_replica(loaded):
+    loaded.kill("chunk-3")
+    wait_until(lambda: "groups-degraded" in problems(loaded), "the death to be noticed")
+    loaded.fails("scrub", "--wait", saying="some replicas were not checked")
+    loaded.kill("chunk-2")
+    wait_until(lambda: "groups-unavailable" in problems(loaded), "the second death")
+    loaded.fails("scrub", "--wait", saying="cannot finish")
+
+    # One of them comes back with nothing but its label.
+    path = loaded.daemon("chunk-3")["path"]
+    with open(path, "r+b") as device:
+        os.pwrite(device.fileno(), b"?" * (255 * MIB), MIB)
+    loaded.fails("up", saying="device replace")
+    loaded.ark("device", "replace", "chunk-3", path, "--force", "--yes")
+    assert set(used_mib(loaded).values()) == {VOLUME_MIB}
+
+
+def test_a_returning_server_makes_room_by_dropping_what_was_trimmed(make_cluster):
+    cluster = make_cluster()
+    cluster.up("--device-size", "256M", "--stores", 0)
+    volume = cluster.create("1G")
+    cluster.qemu_io(volume, "write 500M 194M")
+    cluster.kill("chunk-3")
+    cluster.qemu_io(volume, "discard 500M 194M", "write -P 7 0 190M")
+    cluster.up()
+    assert set(used_mib(cluster).values()) == {190}
+    cluster.kill("chunk-1")
+    cluster.qemu_io(volume, "read -P 7 0 190M", "read -P 0 500M 194M")
+
+
+def test_a_volume_cannot_take_a_groups_name(shared):
+    group = shared.new_name()
+    shared.ark("group", "create", group, shared.create())
+    shared.fails("create", group, "1M", saying="name of a group")
+
+
 def test_limits_apply_to_a_running_guest_and_can_be_lifted(shared):
     volume = shared.create()
     with shared.open(volume) as guest:

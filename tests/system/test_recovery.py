@@ -109,7 +109,8 @@ def test_local_disk_is_pinned_until_it_is_flattened(shared, spoiled, scratch):
 def test_running_qemu_flattens_its_disk_which_then_survives_a_crash(shared, spoiled, scratch):
     image, monitor = scratch / "disk.qcow2", scratch / "qmp"
     shared.ark("restore", f"{spoiled.name}@latest", "--local", image)
-    machine = Machine(shared, "-drive", f"file={image},format=qcow2,copy-on-read=on,if=none,id=disk",
+    machine = Machine(shared,
+                      "-drive", f"file={image},format=qcow2,copy-on-read=on,if=none,id=disk",
                       "-qmp", f"unix:{monitor},server=on,wait=off")
     machine.io("disk", "write -P 3 4M 1M")
     shared.fails("flatten", image, saying="--qmp")

@@ -27,7 +27,7 @@ class Connection final : private Channel::Handler {
   bool finished() const { return closed_ && requests_ == 0; }
 
  private:
-  class Relay;
+  class Relay;  // NOLINT(cppcoreguidelines-virtual-class-destructor): it is final.
 
   void OnFrame(Frame frame) override;
   void OnClosed(const Error& why) override;

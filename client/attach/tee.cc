@@ -102,6 +102,7 @@ std::uint64_t Tee::Submit(RingKind kind, ByteRange range, ByteRange touched, con
   ++last_sequence_;
   ++running_;
   last_submitted_ = loop_.Now();
+  if (backlog_.full()) backlog_.set_capacity(2 * backlog_.size() + 64);
   backlog_.push_back({.record = {.kind = kind,
                                  .sequence = last_sequence_,
                                  .submitted_ns = last_submitted_.time_since_epoch().count(),
@@ -109,7 +110,10 @@ std::uint64_t Tee::Submit(RingKind kind, ByteRange range, ByteRange touched, con
                                  .length = range.length},
                       .data = data});
   if (protect_) {
-    if (recent_.size() == kRememberedChangesMax) recent_.pop_front();
+    // Once it may grow no more, the oldest place is overwritten.
+    if (recent_.full() && recent_.size() < kRememberedChangesMax) {
+      recent_.set_capacity(std::min<std::size_t>(2 * recent_.size() + 64, kRememberedChangesMax));
+    }
     recent_.push_back(touched);
   }
   if (!protect_ || dropping_ || in_doubt_) LoseAll(RingKind::kOverflowed);

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <boost/circular_buffer.hpp>
 #include <cstdint>
-#include <deque>
 #include <functional>
 #include <optional>
 #include <vector>
@@ -91,13 +91,14 @@ class Tee {
   bool started_ = false;  // The ring has its kStart.
   RingRecord start_;      // Where the backlog, or the loss before it, begins.
   std::optional<Loss> loss_;
-  std::deque<Change> backlog_;
+  boost::circular_buffer<Change> backlog_;  // Unlike a deque, it allocates only to grow.
   std::uint64_t backlog_bytes_ = 0;
   std::uint64_t last_sequence_ = 0;
   BootTime last_submitted_;
   std::size_t running_ = 0;
-  std::deque<ByteRange> recent_;  // The places of the changes that end with `last_sequence_`.
-  BootTime last_pushed_;          // Kept only while congested.
+  // The places of the changes that end with `last_sequence_`.
+  boost::circular_buffer<ByteRange> recent_;
+  BootTime last_pushed_;  // Kept only while congested.
   std::uint64_t pushed_at_trim_ = 0;
   WaitQueue progress_;
   Timer retry_;

@@ -22,7 +22,7 @@ class PointServer {
   Result<std::string> Listen(Network& network, const std::string& address);
 
  private:
-  class Connection;
+  class Connection;  // NOLINT(cppcoreguidelines-virtual-class-destructor): it is final.
 
   Loop& loop_;
   Store& store_;

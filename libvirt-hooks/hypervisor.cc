@@ -11,8 +11,8 @@ namespace ark::virt {
 
 Result<Connection> Connect(const std::string& uri) {
   // By default libvirt prints each failure too.
-  static const bool kSilenced = (virSetErrorFunc(nullptr, [](void*, virErrorPtr) {}), true);
-  (void)kSilenced;
+  static const bool silenced = (virSetErrorFunc(nullptr, [](void*, virErrorPtr) {}), true);
+  (void)silenced;
   virConnect* connection = virConnectOpen(uri.empty() ? nullptr : uri.c_str());
   if (connection == nullptr) {
     return Error(ErrorCode::kUnavailable,

@@ -52,10 +52,10 @@ Result<WallTime> TimeOfSnapshot(const std::string& ark_dir, const std::string& d
 Result<std::string> PointOf(const std::string& ark_dir, const std::string& disk,
                             const std::string& snapshot, WallTime time) {
   if (!snapshot.empty()) {
-    const std::string point = disk + "@" + snapshot;
+    std::string point = disk + "@" + snapshot;
     if (ResolvePoint(ark_dir, point).value_or(WallTime()) == time) return point;
   }
-  const std::string point = disk + "@" + FormatUnixSeconds(time);
+  std::string point = disk + "@" + FormatUnixSeconds(time);
   ARK_TRY(ResolvePoint(ark_dir, point));
   return point;
 }

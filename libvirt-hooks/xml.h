@@ -12,9 +12,7 @@
 
 #include "base/result.h"
 
-// NOLINTNEXTLINE(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp,readability-identifier-naming):
-// libxml2's.
-struct _xmlNode;
+struct _xmlNode;  // NOLINT(readability-identifier-naming): libxml2's.
 
 namespace ark::virt {
 

@@ -26,7 +26,7 @@ Task<Result<Buffer>> SharedReads::Read(BlockDevice& disk, ByteRange range, Stamp
     return other->range == range && other->finished >= head;
   });
   if (found != unclaimed_.end()) {
-    const std::shared_ptr<Reading> other = *found;
+    const std::shared_ptr<Reading> other = std::move(*found);
     unclaimed_.erase(found);
     unclaimed_bytes_ -= range.length;
     while (other->running) co_await other->ended.Wait();

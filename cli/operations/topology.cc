@@ -284,7 +284,7 @@ Status ReplaceDevice(Invocation& call) {
 }
 
 Status RemoveDevice(Invocation& call) {
-  const std::string given = call.Text("DEVICE");
+  const std::string& given = call.Text("DEVICE");
   ARK_TRY(call.Confirm(fmt::format("device {} can never rejoin once it is removed", Quote(given))));
   const Result<v1::DeviceRecord> device = ChangeDevice(call, Action::REMOVE);
   ARK_ASSIGN(const std::optional<Daemon> daemon,

@@ -36,7 +36,7 @@ Result<std::set<std::string>> MembersOf(ManagerClient& manager, const std::strin
 }
 
 Result<PointName> GivenPastPoint(Invocation& call) {
-  ARK_ASSIGN(const PointName name, call.Point("POINT"));
+  ARK_ASSIGN(PointName name, call.Point("POINT"));
   if (name.kind != PointName::Kind::kLive) return name;
   return call.WrongUsage(
       fmt::format("'{0}' is no point; say when, as in {0}@latest or {0}@14:03:07 "

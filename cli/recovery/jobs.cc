@@ -156,7 +156,7 @@ const CommandFamily kFamily(Section::kImages, [] {
 Status AwaitFill(ManagerClient& manager, const std::string& name) {
   ARK_ASSIGN(const v1::VolumeRecord volume, FindRestored(manager, name));
   CatchInterrupts();
-  const Status filled = FollowFill(manager, volume.id());
+  Status filled = FollowFill(manager, volume.id());
   if (filled || filled.Is(ErrorCode::kNotFound)) return filled;
   return Error(filled.error().code(),
                fmt::format("volume '{}' exists but is not yet filled: {}. Its job stays; see "

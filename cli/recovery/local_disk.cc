@@ -60,9 +60,9 @@ Result<PointName> CreatePinnedOverlay(Session& session, const PointName& wanted,
                                       const std::string& path, bool replace, std::uint64_t size) {
   ARK_ASSIGN(const ClusterHistory history, LocateHistory(session.manager(), wanted.volume));
   std::random_device random;
-  const PointName pin{.volume = wanted.volume,
-                      .kind = PointName::Kind::kSnapshot,
-                      .snapshot = fmt::format("{}{:08x}{:08x}", kPinPrefix, random(), random())};
+  PointName pin{.volume = wanted.volume,
+                .kind = PointName::Kind::kSnapshot,
+                .snapshot = fmt::format("{}{:08x}{:08x}", kPinPrefix, random(), random())};
   ARK_ASSIGN(const PointDescriptor point, history.client.Resolve(wanted, history.live));
   Status made = history.client.PinParent(point, pin.snapshot);
   if (made) made = CreateOverlay(path, replace, pin, size);

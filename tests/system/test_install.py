@@ -35,7 +35,7 @@ def test_installed_copy_runs_the_main_job_with_the_checkout_gone(prefix, tmp_pat
 
 
 def test_installed_programs_look_for_no_library_in_the_checkout(prefix):
-    programs = [*prefix.glob("bin/*"), *prefix.glob("lib/**/*.so*")]
+    programs = [*prefix.glob("bin/*"), *prefix.glob("lib/*.so*"), *prefix.glob("lib/ark/*.so")]
     assert {"ark", "ark-chunk", "ark-manager", "ark-agent", "ark-store", "libark.so",
             "ark-qemu.so", "ark-fio.so"} <= {program.name for program in programs}
     for program in programs:

@@ -112,6 +112,8 @@ TEST(LayoutFormat, MatchesItsGoldenTextAndRefusesOthers) {
   "retired": [
     "chunk-2"
   ],
+  "allowed_uids": [],
+  "libvirt": "",
   "node": null
 }
 )";

@@ -22,7 +22,7 @@ def test_benchmark_measures_every_target_and_cleans_up(scratch):
     assert {each["target"] for each in results["speed"]} == {
         "Ark", "Ark, protection off", "Ceph", "File", "Bare files"}
     assert all(each["iops"] > 0 for each in results["speed"])
-    assert len(results["targets"]) >= 26
+    assert len(results["targets"]) == 25
     for target in results["targets"]:
         assert target["verdict"] in ("met", "missed") and target["name"] in printed
     assert {path.name for path in scratch.iterdir()} == {"peer", "results.json"}

@@ -298,6 +298,7 @@ Task<> Site::Change(std::size_t volume, SimVolume::Change change) {
   Task<Status> running;
   if (change.size) {
     guest.resizing = true;
+    // NOLINTNEXTLINE(cppcoreguidelines-avoid-capturing-lambda-coroutines): it never suspends.
     running = guest.tee.Resize(*change.size, [&disk](std::uint64_t size) -> Task<Status> {
       disk.facts.size = size;
       ++disk.facts.revision;

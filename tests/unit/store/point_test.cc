@@ -74,6 +74,7 @@ TEST_F(Point, MapsASparse64TiBVolumeInOneRequest) {
 
 TEST_F(Point, TurnsToTheOtherHomeAndFindsAStoreThatMoved) {
   rig.Write(0, 32 * kKiB);
+  // NOLINTNEXTLINE(cppcoreguidelines-avoid-capturing-lambda-coroutines): it never suspends.
   const auto relocate = [this]() -> Task<Result<PointDescriptor>> { co_return rig.Resolve(); };
   const auto device = Open({.relocate = relocate});
   rig.folder(0).FlipBit(rig.folder(0).List()->front(), 10 * kKiB);

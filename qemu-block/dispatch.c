@@ -40,9 +40,9 @@ static int open_either(BlockDriverState* bs, QDict* options, int flags, Error** 
   qdict_put_str(ours, "volume", volume);
   qdict_put_str(ours, "dir", folder);
   // QEMU refuses options that a driver has left, and these only concern a connection.
-  static const char* const kNbdOptions[] = {"export", "server.type", "server.path",
+  static const char* const nbd_options[] = {"export", "server.type", "server.path",
                                             "reconnect-delay", "open-timeout"};
-  for (size_t i = 0; i < ARRAY_SIZE(kNbdOptions); i++) qdict_del(options, kNbdOptions[i]);
+  for (size_t i = 0; i < ARRAY_SIZE(nbd_options); i++) qdict_del(options, nbd_options[i]);
 
   g_free(bs->opaque);
   bs->opaque = g_new0(Disk, 1);

@@ -48,7 +48,7 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="tools/bench", description=__doc__)
     add = parser.add_argument
     add("--quick", dest="scale", action="store_const", const=QUICK, default=FULL,
-        help="about three minutes instead of ten")
+        help="smaller volumes and shorter runs")
     add("--smoke", dest="scale", action="store_const", const=SMOKE,
         help="only shows that the benchmark runs; its figures mean nothing")
     add("--json", type=Path, metavar="FILE", help="also write every measurement here")

@@ -5,6 +5,7 @@ import random
 import shutil
 import signal
 import tempfile
+import threading
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,9 @@ _clusters = []
 
 def pytest_configure():
     # A runner's timeout unwinds the fixtures like Ctrl-C, so that no daemon outlives the tests.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # xdist now and then runs a worker off its main thread, where Python takes no handler.
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
 @pytest.hookimpl(hookwrapper=True)

@@ -38,7 +38,7 @@ class Host {
         workers(loop, mailbox, kThreads),
         slow_workers(loop, mailbox, kThreads),
         network(loop),
-        wall(loop.clock()),
+        wall(loop.clock(), ReadBootId()),
         budget(std::move(feed_budget)),
         locks(std::move(writer_locks)) {}
 

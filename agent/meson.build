@@ -12,6 +12,7 @@ protector_dep = declare_dependency(
     'history/shared_reads.cc',
     'history/source.cc',
     'history/store_stream.cc',
+    'history/wall_clock.cc',
     dependencies: protector_needs,
   ),
 )

@@ -82,6 +82,7 @@ class Source {
   bool follows_disk() const;
 
   Loop& loop() const { return loop_; }
+  const WallClock& wall() const { return wall_; }
   Surroundings& surroundings() const { return surroundings_; }
   SharedReads& reads() { return reads_; }
   Feed& feed() { return feed_; }

@@ -53,6 +53,8 @@ class StoreStream {
     BatchBuilder open{};
 
     void Add(RecordKind kind, Stamp stamp, WallTime time, std::uint64_t length = 0);
+    // A tick, mark or valid at the head.
+    void Vouch(RecordKind kind, WallTime time, ClockSetting clock);
     void CloseBatch();
     bool empty() const { return batches.empty() && open.empty(); }
   };
@@ -94,6 +96,7 @@ class StoreStream {
   std::optional<Error> failure_;
   BootTime failed_at_;
   std::optional<BootTime> calling_since_;
+  bool silent_ = false;  // The last call was never answered.
   std::string waiting_for_;
   bool news_ = false;
   bool urgent_ = false;  // Worth trying again at once, even after a failure.

@@ -8,6 +8,9 @@
 
 namespace ark {
 
+// Tells this boot of this host from all others. Zero if the kernel does not say.
+std::uint64_t ReadBootId();
+
 // Maps boot time to wall time. One serves all of a host's volumes, so the disks of a group agree
 // on which of two changes came first, whatever the wall clock does.
 class WallClock {
@@ -20,7 +23,9 @@ class WallClock {
     WallTime At(BootTime time) const { return WallTime(time.time_since_epoch() + offset); }
   };
 
-  explicit WallClock(const Clock& clock) : clock_(clock) { Sample(); }
+  explicit WallClock(const Clock& clock, std::uint64_t boot = 0) : clock_(clock), boot_(boot) {
+    Sample();
+  }
 
   // Returns the present, having noted any step before it. A step is dated to the previous sample,
   // since no volume has been given a wall time after that.
@@ -38,7 +43,10 @@ class WallClock {
     }
   }
 
+  std::uint64_t boot() const { return boot_; }
   const Era& era() const { return eras_.back(); }
+  // The last in which the clock showed `time`, at `since` or later.
+  const Era& EraOf(WallTime time, BootTime since) const;
   // The era after `current`, if `time` lies in it or later.
   const Era* Successor(const Era& current, BootTime time) const {
     if (current.number == era().number) return nullptr;
@@ -52,6 +60,7 @@ class WallClock {
   static constexpr std::size_t kErasMax = 1024;
 
   const Clock& clock_;
+  const std::uint64_t boot_;
   BootTime sampled_;
   std::deque<Era> eras_;
 };

@@ -31,6 +31,7 @@ enum class RecordKind : std::uint8_t {
   // The stamp is the head, and the epoch has no more changes.
   kSeal = 6,
   // The stamp is the head, and still was at `time`. A batch of ticks alone is not written at once.
+  // Here and in kMark and kValid, `offset` and `length` are a ClockSetting.
   kTick = 7,
   // A tick that is durable when acknowledged.
   kMark = 8,
@@ -57,6 +58,12 @@ inline constexpr std::size_t kBatchDataBytesMax = 8 * kMiB;
 inline constexpr std::size_t kBatchRecordsMax = 32 * kKiB;
 inline constexpr std::size_t kResumeBytesMax = kKiB;
 inline constexpr std::size_t kGapReasonBytesMax = 256;
+
+// How a host's wall clock stood. Those from before and after a gap tell whether it was stepped.
+struct ClockSetting {
+  std::uint64_t boot = 0;  // Tells one boot of one host from all others. Zero if unknown.
+  Duration offset{};       // Wall time less boot time.
+};
 
 // Offsets, lengths and sizes are multiples of 512.
 struct Record {

@@ -32,7 +32,8 @@ VolumeFacts FactsOf(const v1::VolumeRecord& record, ClusterId cluster, WallTime 
           .staged = !record.staged_for().empty(),
           .restored = record.has_parent(),
           .parent_pin = record.parent().pin(),
-          .first_epoch = WriterEpoch(record.parent().first_epoch())};
+          .first_epoch = WriterEpoch(record.parent().first_epoch()),
+          .group = record.group()};
 }
 
 Result<ClusterHistory> LocateHistory(ManagerClient& manager, const std::string& name) {

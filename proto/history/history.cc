@@ -286,9 +286,15 @@ Status DiffLane(const LaneCopies& copies, Stamp a, Stamp b, std::vector<ByteRang
 
 }  // namespace
 
-HistoryClient HistoryClient::Connect(const std::vector<std::string>& addresses) {
+HistoryClient HistoryClient::Connect(const std::vector<std::string>& addresses,
+                                     const std::vector<std::string>& down) {
   HistoryClient client({});
-  for (const std::string& address : addresses) client.stores_.push_back(ConnectStore(address));
+  for (const std::string& address : addresses) {
+    client.stores_.push_back(ConnectStore(address));
+    if (down.empty() || down.size() == addresses.size()) continue;
+    client.hasty_stores_.push_back(std::ranges::count(down, address) > 0 ? ConnectDownStore(address)
+                                                                         : client.stores_.back());
+  }
   client.remote_ = true;
   return client;
 }

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -13,6 +14,8 @@
 #include "proto/history/store_api.h"
 
 namespace ark {
+
+struct Survey;
 
 // Both ends are included in a range, and neither in a gap.
 struct TimeRange {
@@ -82,11 +85,18 @@ class HistoryClient {
   // Asks these one after the other, on the calling thread.
   explicit HistoryClient(std::vector<std::shared_ptr<StoreApi>> stores)
       : stores_(std::move(stores)) {}
-  // Asks the stores at these gRPC addresses, all at once.
-  static HistoryClient Connect(const std::vector<std::string>& addresses);
+  // Asks the stores at these gRPC addresses, all at once. Those that the manager calls `down` are
+  // asked too, but are waited for only if the others lack some of the history.
+  static HistoryClient Connect(const std::vector<std::string>& addresses,
+                               const std::vector<std::string>& down = {});
 
   // One for each name that has a history, without activity.
   Result<std::vector<Timeline>> List() const;
+  // Each group's disks, as the stores last heard of them: in the newest cluster that had the group,
+  // and those that were removed only if all were.
+  Result<std::map<std::string, std::vector<std::string>>> Groups() const;
+  // None if `name` is that of a history, or of no group.
+  Result<std::vector<std::string>> MembersOf(const std::string& name) const;
   // kNotFound if no store knows the name; kUnavailable if none answers.
   Result<Timeline> GetTimeline(const std::string& name, const Live& live) const;
   // Never rounds: a time outside the history, in a gap or shown twice by the clock is kOutOfRange,
@@ -120,7 +130,11 @@ class HistoryClient {
   Result<std::vector<ByteRange>> Diff(const PointDescriptor& a, const PointDescriptor& b) const;
 
  private:
+  Result<Survey> Ask(const spb::QueryRequest& query) const;
+
   std::vector<std::shared_ptr<StoreApi>> stores_;
+  // The same with little patience for those that are down. Empty if none or all are.
+  std::vector<std::shared_ptr<StoreApi>> hasty_stores_;
   bool remote_ = false;
 };
 

@@ -32,7 +32,8 @@ VolumeFacts FromMessage(const spb::Facts& facts) {
           .staged = facts.staged(),
           .restored = facts.restored(),
           .parent_pin = facts.parent_pin(),
-          .first_epoch = WriterEpoch(facts.first_epoch())};
+          .first_epoch = WriterEpoch(facts.first_epoch()),
+          .group = facts.group()};
 }
 
 spb::Facts ToMessage(const VolumeFacts& facts) {
@@ -53,6 +54,7 @@ spb::Facts ToMessage(const VolumeFacts& facts) {
   message.set_restored(facts.restored);
   message.set_parent_pin(facts.parent_pin);
   message.set_first_epoch(facts.first_epoch.value);
+  message.set_group(facts.group);
   return message;
 }
 

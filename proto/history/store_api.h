@@ -47,6 +47,7 @@ struct VolumeFacts {
   // If restored: the pin of its point, and the epoch in which a history that shares it starts.
   std::string parent_pin{};
   WriterEpoch first_epoch{};
+  std::string group{};
 };
 
 // Where a history stands.

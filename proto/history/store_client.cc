@@ -8,14 +8,15 @@ namespace {
 
 // A frozen store delays each question by this much; a live one answers from memory.
 constexpr Duration kQueryLimit = 3s;
+constexpr Duration kDownQueryLimit = 200ms;
 constexpr Duration kChangeLimit = 10s;
 constexpr Duration kReadLimit = 60s;
 constexpr Duration kVerifyLimit = std::chrono::hours(7 * 24);
 
 class RemoteStore final : public StoreApi {
  public:
-  explicit RemoteStore(const std::string& address)
-      : address_(address), channel_(RpcChannel::To(address)) {}
+  RemoteStore(const std::string& address, Duration query_limit)
+      : address_(address), query_limit_(query_limit), channel_(RpcChannel::To(address)) {}
 
   Result<StreamPosition> Open(const VolumeFacts& facts, std::uint32_t lane) override {
     spb::OpenRequest request;
@@ -36,7 +37,7 @@ class RemoteStore final : public StoreApi {
   }
 
   Result<spb::QueryReply> Query(const spb::QueryRequest& request) override {
-    return Call<spb::QueryReply>(store_rpc::kQuery, request, kQueryLimit);
+    return Call<spb::QueryReply>(store_rpc::kQuery, request, query_limit_);
   }
   Status Keep(const spb::KeepRequest& request) override {
     ARK_TRY(Call<spb::Done>(store_rpc::kKeep, request, kChangeLimit));
@@ -66,13 +67,18 @@ class RemoteStore final : public StoreApi {
   }
 
   std::string address_;
+  Duration query_limit_;
   std::shared_ptr<RpcChannel> channel_;
 };
 
 }  // namespace
 
 std::shared_ptr<StoreApi> ConnectStore(const std::string& address) {
-  return std::make_shared<RemoteStore>(address);
+  return std::make_shared<RemoteStore>(address, kQueryLimit);
+}
+
+std::shared_ptr<StoreApi> ConnectDownStore(const std::string& address) {
+  return std::make_shared<RemoteStore>(address, kDownQueryLimit);
 }
 
 }  // namespace ark

@@ -7,7 +7,6 @@
 #include <cerrno>
 
 #include "agent/catalog_requests.h"
-
 #include "agent/parents.h"
 
 namespace ark {
@@ -171,7 +170,7 @@ class SocketServer::Session {
     if (lease.epoch == WriterEpoch()) {
       lease.token = NewRequestId();
       ARK_CO_ASSIGN(reply.descriptor, host_.locks.Create(lease.token, peer_.pid));
-      ARK_CO_ASSIGN(found, co_await Acquire(*volume, lease.token));
+      ARK_CO_ASSIGN(found, co_await Acquire(*volume, lease.token, request.head));
       lease.epoch = WriterEpoch(found.volume().writer_epoch());
     }
     const v1::VolumeRecord& record = volume->record();
@@ -193,7 +192,8 @@ class SocketServer::Session {
     co_return reply;
   }
 
-  Task<Result<v1::VolumeAndMap>> Acquire(LocalVolume& volume, std::uint64_t token) {
+  Task<Result<v1::VolumeAndMap>> Acquire(LocalVolume& volume, std::uint64_t token,
+                                         ActivateRequest wanted) {
     Turnstile::Turn turn(volume.epoch_line());
     co_await turn.Wait();
     // The manager would refuse as well, but cannot say which process it is.
@@ -216,6 +216,8 @@ class SocketServer::Session {
     request.mutable_holder()->set_agent(host_.name);
     request.mutable_holder()->set_attachment(token);
     request.mutable_holder()->set_program(host_.locks.ProgramOf(token));
+    request.set_tenure(wanted.tenure);
+    request.set_resume(wanted.resume != 0);
     ARK_CO_ASSIGN(v1::VolumeAndMap acquired,
                   co_await host_.Call(manager_rpc::kAcquireWriter, request));
     volume.Update(acquired.volume());

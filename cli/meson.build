@@ -27,6 +27,7 @@ cli_frame_dep = declare_dependency(
 cli_sources = files(
   'images.cc',
   'local/exec.cc',
+  'local/gateway.cc',
   'local/up.cc',
   'main.cc',
   'restore.cc',
@@ -35,7 +36,7 @@ cli_sources = files(
   'timeline.cc',
   'volumes.cc',
 )
-cli_needs = [cli_frame_dep, client_dep]
+cli_needs = [claims_dep, cli_frame_dep, client_dep]
 subdir('history')
 subdir('libvirt')
 subdir('operations')

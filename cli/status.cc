@@ -7,6 +7,7 @@
 
 #include "base/text/quantities.h"
 #include "cli/command.h"
+#include "cli/local/gateway.h"
 #include "cli/local/layout.h"
 #include "cli/terminal.h"
 #include "proto/control/manager_client.h"
@@ -67,12 +68,25 @@ class Survey {
     }
   }
 
-  void AddAttachments(ManagerClient& manager) {
+  void AddAttachments(const std::string& ark_dir, ManagerClient& manager) {
     if (!answered_) return;
+    const std::vector<Claim> claims = ListClaims(ark_dir, "").value_or(std::vector<Claim>());
     const auto list = manager.Call(manager_rpc::kListVolumes, {}, kStatusLimit);
     if (!list) return;
     for (const v1::VolumeRecord& volume : list->volumes()) {
       if (volume.has_holder()) attached_.push_back(volume);
+    }
+    for (const Claim& claim : SupersededClaims(claims, *list)) {
+      AddProblem(
+          v1::HEALTH_OK, "gateway-refuses",
+          fmt::format("volume '{}' has had another writer since {} wrote it, so the NBD "
+                      "gateway refuses writes from {}",
+                      claim.volume, claim.client.Describe(),
+                      claim.client.IsDirect() ? "that process" : "every client"),
+          claim.client.IsDirect()
+              ? "stop it"
+              : fmt::format("stop that client and whatever it served, and run 'ark nbd release {}'",
+                            claim.volume));
     }
   }
 
@@ -246,7 +260,7 @@ Status ShowStatus(Invocation& call) {
   ManagerClient manager(call.ark_dir());
   Survey survey;
   ARK_TRY(survey.Take(call.ark_dir(), manager));
-  survey.AddAttachments(manager);
+  survey.AddAttachments(call.ark_dir(), manager);
   survey.CheckStandbys(manager);
   call.Report(survey.AsJson(), survey.AsText());
   if (survey.stopped()) return NotRunning(call.ark_dir());

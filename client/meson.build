@@ -4,6 +4,7 @@ block_dep = declare_dependency(
 )
 
 subdir('chunk')
+subdir('claims')
 subdir('point')
 subdir('restoring')
 subdir('attach')

@@ -14,6 +14,12 @@ namespace ark {
 // The cluster folder: $ARK_DIR, or the default.
 std::string DefaultArkDir();
 
+// Names a writer across its own restarts.
+struct Tenure {
+  std::uint64_t id = 0;  // Zero for one that will not come back.
+  bool resume = false;   // kFenced unless the volume's last writer had this id too.
+};
+
 // An open volume or point. Every call checks its arguments. It outlives its tasks.
 class Volume {
  public:
@@ -34,7 +40,7 @@ class Volume {
   virtual Task<Result<std::uint64_t>> AllocatedBytes() = 0;
 
   // Becomes the one writer, and learns the current size. kBusy while another writer is alive.
-  virtual Task<Status> Activate() = 0;
+  virtual Task<Status> Activate(Tenure tenure) = 0;
   // Waits for changes in flight, seals the history and lets go. Reads still work. Await it before
   // destroying an active volume, or its history has a gap to heal.
   virtual Task<Status> Deactivate() = 0;

@@ -262,6 +262,11 @@ Status Acquire(const v1::AcquireWriterRequest& request, const Leader& leader,
     return Error(ErrorCode::kStale,
                  fmt::format("volume '{}' has had another writer since", volume.name()));
   }
+  if (request.resume() && (request.tenure() == 0 || request.tenure() != volume.tenure())) {
+    return Error(ErrorCode::kFenced,
+                 fmt::format("volume '{}' has had another writer since", volume.name()));
+  }
+  if (!request.fence_only()) volume.set_tenure(request.tenure());
   volume.set_writer_epoch(volume.writer_epoch() + 1);
   volume.set_last_agent(request.holder().agent());
   volume.set_acquired_ns(leader.WallNs());

@@ -123,6 +123,12 @@ Task<Status> Close(ark_volume& handle) {
   co_return status;
 }
 
+Task<Status> ActivateAs(Volume& volume, std::uint64_t tenure, std::uint64_t flags) {
+  if ((flags & ~std::uint64_t{ARK_ACTIVATE_RESUME}) != 0) co_return UnknownOption();
+  if (tenure == 0) co_return Error(ErrorCode::kInvalid, "a tenure cannot be zero");
+  co_return co_await volume.Activate({.id = tenure, .resume = flags != 0});
+}
+
 Task<Status> Read(Volume& volume, std::uint64_t offset, std::span<const iovec> pieces) {
   ARK_CO_ASSIGN(const std::uint64_t bytes, TransferBytes(pieces));
   if (bytes == 0) co_return {};
@@ -225,7 +231,12 @@ int ark_close(ark_volume* volume, ark_callback* done, void* context) {
 }
 
 int ark_activate(ark_volume* volume, ark_callback* done, void* context) {
-  return ark::Start(volume, volume->volume->Activate(), done, context);
+  return ark::Start(volume, volume->volume->Activate({}), done, context);
+}
+
+int ark_activate_as(ark_volume* volume, uint64_t tenure, uint64_t flags, ark_callback* done,
+                    void* context) {
+  return ark::Start(volume, ark::ActivateAs(*volume->volume, tenure, flags), done, context);
 }
 
 int ark_deactivate(ark_volume* volume, ark_callback* done, void* context) {

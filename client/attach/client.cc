@@ -18,7 +18,8 @@ namespace {
 
 // How long a bulk change waits for an agent that takes nothing from the ring.
 constexpr Duration kBulkPatience = 10s;
-constexpr Duration kOpenLimit = 15s;
+// Longer than the agent waits for the manager, so that the right one is blamed.
+constexpr Duration kOpenLimit = 20s;
 // Longer than the agent waits for the stores.
 constexpr Duration kSnapshotLimit = 75s;
 
@@ -91,13 +92,13 @@ class OpenVolume final : public Volume {
     co_return co_await device->AllocatedBytes();
   }
 
-  Task<Status> Activate() override {
+  Task<Status> Activate(Tenure tenure) override {
     Turnstile::Turn turn(line_);
     co_await turn.Wait();
     if (point_time_ || writer_) co_return CheckWritable();
     auto writer = std::make_unique<Writer>(shared_.reactor, shared_.ark_dir, *shared_.cluster,
                                            throttle_, options_);
-    ARK_CO_TRY(co_await writer->Start(id_));
+    ARK_CO_TRY(co_await writer->Start(id_, tenure));
     writer_ = std::move(writer);
     device_ = writer_->device();
     co_return Status();
@@ -191,7 +192,7 @@ class AgentClient final : public Client {
     } else {
       ARK_CO_ASSIGN(volume, co_await OpenPast(name, point, options));
     }
-    if (options.activate) ARK_CO_TRY(co_await volume->Activate());
+    if (options.activate) ARK_CO_TRY(co_await volume->Activate({}));
     co_return volume;
   }
 

@@ -39,7 +39,8 @@ Writer::Writer(Reactor& reactor, std::string ark_dir, ClusterClient& cluster, Th
       options_(options),
       news_(reactor) {}
 
-Task<Status> Writer::Start(VolumeId volume) {
+Task<Status> Writer::Start(VolumeId volume, Tenure tenure) {
+  tenure_ = tenure;
   info_.lease.volume = volume;
   ARK_CO_TRY(co_await Greet());
   const Duration limit = options_.stall_limit == Duration() ? kFenceLimit : options_.stall_limit;
@@ -65,7 +66,10 @@ Task<Status> Writer::Greet() {
                       .on_request = [this](const AgentHeader& request,
                                            const std::string& body) { OnRequest(request, body); },
                       .on_closed = [this](bool /*by_peer*/) { news_.WakeAll(); }});
-  const ActivateRequest request{.lease = info_.lease, .bulk = options_.bulk ? 1U : 0U};
+  const ActivateRequest request{.lease = info_.lease,
+                                .bulk = options_.bulk ? 1U : 0U,
+                                .tenure = tenure_.id,
+                                .resume = tenure_.resume ? 1U : 0U};
   ARK_CO_ASSIGN(AgentMessage reply,
                 co_await socket_->Call(AgentOp::kActivate, EncodeBody(request), kAgentCallLimit));
   ARK_CO_ASSIGN(const auto granted, DecodeBody<VolumeInfo>(reply.body));

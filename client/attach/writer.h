@@ -34,7 +34,7 @@ class Writer {
   ~Writer() = default;
 
   // Takes a lease and fences older writers. Nothing else may be called unless it succeeds.
-  Task<Status> Start(VolumeId volume);
+  Task<Status> Start(VolumeId volume, Tenure tenure);
   // Seals the history and gives the lease back, as far as that can be done promptly.
   Task<> Stop();
 
@@ -58,6 +58,7 @@ class Writer {
   ClusterClient& cluster_;
   Throttle& throttle_;
   OpenOptions options_;
+  Tenure tenure_;
   VolumeInfo info_;
   std::optional<Settings> pushed_settings_;  // Newer than any in a reply.
   std::optional<Error> revoked_;

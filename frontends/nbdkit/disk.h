@@ -11,22 +11,39 @@
 #include <thread>
 
 #include "base/fd.h"
+#include "base/result.h"
 
 namespace ark::gateway {
 
-struct Outcome {
-  int error = 0;  // A positive errno.
-  std::string message{};
-  explicit operator bool() const { return error == 0; }
+// One client of libark's, and the thread that polls it. Safe on any thread.
+class Hub {
+ public:
+  using Request = std::function<void(ark_client*, ark_callback*, void* context)>;
+
+  static Result<std::shared_ptr<Hub>> Create(const std::string& ark_dir);
+  Hub() = default;
+  Hub(const Hub&) = delete;
+  Hub& operator=(const Hub&) = delete;
+  ~Hub();
+
+  // Makes one request and waits for it. Those of other threads run meanwhile.
+  Status Run(const Request& request);
+
+ private:
+  void Pump();
+
+  std::mutex mutex_;  // For the client.
+  ark_client* client_ = nullptr;
+  Fd stop_;
+  std::thread pump_;
 };
 
-// One open volume or point, with a client and a polling thread of its own. Safe on any thread.
+// One open volume or point. Safe on any thread.
 class Disk {
  public:
   using Request = std::function<void(ark_volume*, ark_callback*, void* context)>;
 
-  static Outcome Open(const std::string& ark_dir, const std::string& name,
-                      std::shared_ptr<Disk>& opened);
+  static Result<std::shared_ptr<Disk>> Open(std::shared_ptr<Hub> hub, const std::string& name);
   Disk() = default;
   Disk(const Disk&) = delete;
   Disk& operator=(const Disk&) = delete;
@@ -36,19 +53,13 @@ class Disk {
   std::uint64_t id() const { return id_; }
   std::uint64_t size() const { return size_; }
 
-  // Makes one request and waits for it. Those of other threads run meanwhile.
-  Outcome Run(const Request& request);
+  Status Run(const Request& request);
 
  private:
-  void Pump();
-
-  std::mutex mutex_;  // For the client.
-  ark_client* client_ = nullptr;
+  std::shared_ptr<Hub> hub_;
   ark_volume* volume_ = nullptr;
   std::uint64_t id_ = 0;
   std::uint64_t size_ = 0;
-  Fd stop_;
-  std::thread pump_;
 };
 
 }  // namespace ark::gateway

@@ -5,12 +5,17 @@
 #define THREAD_MODEL NBDKIT_THREAD_MODEL_PARALLEL
 
 #include <nbdkit-plugin.h>
+#include <semaphore.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include <algorithm>
 #include <array>
-#include <cerrno>
+#include <atomic>
+#include <csignal>
+#include <cstdlib>
+#include <optional>
 #include <vector>
 
 #include "base/text/names.h"
@@ -22,12 +27,18 @@ namespace {
 constexpr std::string_view kPrefix = "ark/";
 // As in the QEMU driver: copies stay small next to the history's ring.
 constexpr std::uint32_t kTransferBytesMax = 4 << 20;
+// Volumes share this many clients: enough to use several cores, and few enough that a volume costs
+// no connection to a chunk server.
+constexpr std::size_t kHubs = 4;
 
 struct Gateway {
   std::string ark_dir;
   std::string socket;
   std::vector<std::int64_t> allowed_users{0, geteuid()};
-  Writers writers;
+  std::optional<Writers> writers;
+  std::array<std::shared_ptr<Hub>, kHubs> hubs;
+  sem_t signalled{};
+  std::atomic<bool> stopping = false;
 };
 
 // Never destroyed: nbdkit's threads may outlive main().
@@ -39,19 +50,22 @@ Gateway& TheGateway() {
 struct Connection {
   std::string name;
   bool is_point = false;
+  NbdClient client;
   std::shared_ptr<Disk> own;
   std::mutex mutex;
-  std::shared_ptr<Disk> writer;  // From its first write on.
+  std::optional<Writers::Seat> seat;  // From its first write on.
 };
 
 Connection& ConnectionOf(void* handle) { return *static_cast<Connection*>(handle); }
 
 // NBD carries only an error's number, so the reason goes to the log.
-int Answer(std::string_view name, const Outcome& outcome) {
+int Answer(std::string_view name, const Status& outcome) {
   if (outcome) return 0;
-  nbdkit_error("%s: %s", std::string(name).c_str(), outcome.message.c_str());
-  const bool refused = outcome.error == EBUSY || outcome.error == ESTALE;
-  nbdkit_set_error(outcome.error == ENOSPC ? ENOSPC : (refused ? EPERM : EIO));
+  // A client repeats a request whose connection breaks, but not one that has failed.
+  TheGateway().stopping.wait(true);
+  nbdkit_error("%s: %s", std::string(name).c_str(), outcome.error().message().c_str());
+  const bool refused = outcome.Is(ErrorCode::kBusy) || outcome.Is(ErrorCode::kFenced);
+  nbdkit_set_error(outcome.Is(ErrorCode::kNoSpace) ? ENOSPC : (refused ? EPERM : EIO));
   return -1;
 }
 
@@ -76,9 +90,38 @@ int CheckConfiguration() {
   return -1;
 }
 
+// nbdkit's own way to end waits for idle clients to leave, and closes the connections of busy ones
+// as if they had left, which would drop their claims.
+void TakeOverSignals() {
+  Gateway& gateway = TheGateway();
+  sem_init(&gateway.signalled, 0, 0);
+  struct sigaction action{};
+  action.sa_flags = SA_RESTART;
+  action.sa_handler = [](int) { sem_post(&TheGateway().signalled); };
+  for (const int number : {SIGHUP, SIGINT, SIGQUIT, SIGTERM}) sigaction(number, &action, nullptr);
+  std::thread([&gateway] {
+    while (sem_wait(&gateway.signalled) != 0) continue;
+    gateway.stopping = true;
+    gateway.writers->Stop();
+    std::_Exit(EXIT_SUCCESS);
+  }).detach();
+}
+
 // The socket listens by now. Like the agent's, it admits by the peer's uid and not by its mode.
 int BecomeDaemon() {
-  const std::string& socket = TheGateway().socket;
+  Gateway& gateway = TheGateway();
+  if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
+    files.rlim_cur = files.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &files);
+  }
+  gateway.writers.emplace(gateway.ark_dir);
+  for (std::shared_ptr<Hub>& hub : gateway.hubs) {
+    Result<std::shared_ptr<Hub>> created = Hub::Create(gateway.ark_dir);
+    if (!created) return Answer("starting", created.error());
+    hub = std::move(*created);
+  }
+  TakeOverSignals();
+  const std::string& socket = gateway.socket;
   if (socket.empty()) return 0;
   // nbdkit 1.32 ends with its parent even without --exit-with-parent, and `ark up` soon returns.
   prctl(PR_SET_PDEATHSIG, 0);
@@ -96,18 +139,15 @@ int Admit(int /*readonly*/) {
 }
 
 int ListExports(int /*readonly*/, int /*is_tls*/, nbdkit_exports* exports) {
-  const ark_client_options options{.struct_size = sizeof options,
-                                   .directory = TheGateway().ark_dir.c_str()};
-  ark_client* client = nullptr;
-  if (ark_client_create(&options, &client) < 0) return -1;
-  const std::unique_ptr<ark_client, decltype(&ark_client_destroy)> owner(client,
-                                                                         ark_client_destroy);
   std::vector<ark_entry> entries;
   std::size_t count = 0;
   do {
     entries.resize(count);
-    const int result = ark_list_volumes(client, entries.data(), &count, nullptr, nullptr);
-    if (result < 0) return Answer("listing", {-result, ark_last_error(client)});
+    const Status listed =
+        TheGateway().hubs[0]->Run([&](ark_client* client, ark_callback* done, void* context) {
+          ark_list_volumes(client, entries.data(), &count, done, context);
+        });
+    if (!listed) return Answer("listing", listed);
   } while (count > entries.size());
   entries.resize(count);
   for (const ark_entry& entry : entries) {
@@ -117,22 +157,32 @@ int ListExports(int /*readonly*/, int /*is_tls*/, nbdkit_exports* exports) {
   return 0;
 }
 
+Status Connect(Connection& connection, std::string_view name) {
+  if (!name.starts_with(kPrefix)) {
+    return Error(ErrorCode::kNotFound, "an export's name is ark/VOLUME or ark/VOLUME@WHEN");
+  }
+  connection.name = name.substr(kPrefix.size());
+  connection.is_point = name.find('@') != std::string_view::npos;
+  connection.client = NbdClient::Of(static_cast<pid_t>(nbdkit_peer_pid()));
+  std::shared_ptr<Hub> hub = TheGateway().hubs.at(std::hash<std::string_view>()(name) % kHubs);
+  // A point has no connections to share, and its reads should not delay a guest's.
+  if (connection.is_point) {
+    ARK_ASSIGN(hub, Hub::Create(TheGateway().ark_dir));
+  }
+  ARK_ASSIGN(connection.own, Disk::Open(std::move(hub), connection.name));
+  return {};
+}
+
 void* Open(int /*readonly*/) {
   auto connection = std::make_unique<Connection>();
   const char* given = nbdkit_export_name();
   const std::string_view name = given == nullptr ? "" : given;
-  Outcome outcome{ENOENT, "an export's name is ark/VOLUME or ark/VOLUME@WHEN"};
-  if (name.starts_with(kPrefix)) {
-    connection->name = name.substr(kPrefix.size());
-    connection->is_point = name.find('@') != std::string_view::npos;
-    outcome = Disk::Open(TheGateway().ark_dir, connection->name, connection->own);
-  }
-  return Answer(name, outcome) == 0 ? connection.release() : nullptr;
+  return Answer(name, Connect(*connection, name)) == 0 ? connection.release() : nullptr;
 }
 
 void Close(void* handle) {
   const std::unique_ptr<Connection> connection(&ConnectionOf(handle));
-  if (connection->writer) TheGateway().writers.Leave(connection->writer);
+  if (connection->seat) TheGateway().writers->Leave(*connection->seat);
 }
 
 std::int64_t Size(void* handle) {
@@ -154,20 +204,21 @@ int Look(void* handle, const Disk::Request& request) {
   Connection& connection = ConnectionOf(handle);
   std::unique_lock lock(connection.mutex);
   // The writer's reads are the faster ones.
-  Disk& disk = connection.writer ? *connection.writer : *connection.own;
+  Disk& disk = connection.seat ? *connection.seat->disk : *connection.own;
   lock.unlock();
   return Answer(connection.name, disk.Run(request));
 }
 
 int Change(void* handle, const Disk::Request& request) {
   Connection& connection = ConnectionOf(handle);
-  Writers& writers = TheGateway().writers;
-  if (const std::lock_guard lock(connection.mutex); !connection.writer) {
-    const Outcome joined = writers.Join(connection.own, connection.writer);
-    if (!joined) return Answer(connection.name, joined);
+  Writers& writers = *TheGateway().writers;
+  if (const std::lock_guard lock(connection.mutex); !connection.seat) {
+    Result<Writers::Seat> seat = writers.Join(connection.own, connection.name, connection.client);
+    if (!seat) return Answer(connection.name, seat.error());
+    connection.seat = std::move(*seat);
   }
-  const Outcome outcome = connection.writer->Run(request);
-  if (outcome.error == ESTALE) writers.Retire(connection.writer);
+  const Status outcome = connection.seat->disk->Run(request);
+  if (outcome.Is(ErrorCode::kFenced)) writers.Retire(*connection.seat);
   return Answer(connection.name, outcome);
 }
 

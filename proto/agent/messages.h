@@ -38,6 +38,9 @@ struct Lease {
 struct ActivateRequest {
   Lease lease{};  // With epoch zero for a new lease; otherwise the one to resume.
   std::uint64_t bulk = 0;
+  // For a new lease; see AcquireWriterRequest.
+  std::uint64_t tenure = 0;
+  std::uint64_t resume = 0;
 };
 
 struct VolumeInfo {

@@ -1,14 +1,17 @@
 """The NBD gateway, with clients that know nothing of Ark."""
 
 import json
+import re
+import signal
 import subprocess
 import time
+from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import quote
 
 import pytest
 
-from harness import KIB, MIB, PATIENCE, QemuIo, assert_same_bytes, run, wait_until
+from harness import KIB, MIB, PATIENCE, QemuIo, assert_same_bytes, process_state, run, wait_until
 
 
 def uri(cluster, name):
@@ -29,11 +32,11 @@ def paths(cluster, name):
 
 
 class Client(QemuIo):
-    """A qemu-io without the driver."""
+    """A qemu-io without the driver. The gateway takes it for whatever `program` is named."""
 
-    def __init__(self, cluster, name):
+    def __init__(self, cluster, name, program="qemu-io"):
         self.process = subprocess.Popen(
-            ["qemu-io", "-f", "raw", uri(cluster, name)], bufsize=0,
+            ["qemu-io", "-f", "raw", uri(cluster, name)], executable=program, bufsize=0,
             stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         self.answer()
 
@@ -131,27 +134,118 @@ def test_connection_to_a_removed_volume_never_writes_its_successor(shared):
             new("read -P 1 0 4k")
 
 
-def test_killed_gateway_loses_nothing_and_up_restarts_it(cluster):
+def refusals(cluster):
+    return [each["summary"] for each in cluster.status()["problems"]
+            if each["kind"] == "gateway-refuses"]
+
+
+def write_again(client, command):
+    """What becomes of a write once the client has found the gateway again."""
+    wait_until(lambda: "failed" not in client("read 0 512", check=False), "a reconnection")
+    return client(command, check=False)
+
+
+def test_killed_gateway_loses_nothing_and_resumes_its_tenure_again_and_again(cluster):
     name = cluster.create("1M")
     with Client(cluster, name) as client:
         client("write -P 1 0 4k")
         cluster.kill("nbd")
         assert cluster.status()["health"] == "degraded"
         assert cluster.up()["started"] == ["nbd"]
-        wait_until(lambda: "wrote" in client("write -P 2 4k 4k", check=False), "a reconnection")
-    nbd_io(cluster, name, "read -P 1 0 4k", "read -P 2 4k 4k")
+        assert "wrote" in write_again(client, "write -P 2 4k 4k")
+        # The next agent fences the dead gateway to catch up, which makes it no other writer.
+        cluster.kill("agent")
+        cluster.kill("nbd")
+        cluster.up()
+        cluster.ark("sync", name)
+        assert "fenced the dead writer" in (cluster.dir / "logs/agent.log").read_text()
+        assert "wrote" in write_again(client, "write -P 3 8k 4k") and not refusals(cluster)
+    nbd_io(cluster, name, "read -P 1 0 4k", "read -P 2 4k 4k", "read -P 3 8k 4k")
+    wait_until(lambda: not list(cluster.dir.glob("nbd/*")), "the claim to go")
 
 
-@pytest.mark.long
-def test_gateway_serves_a_deep_folder_and_ends_with_a_client_attached(make_cluster, scratch):
+def test_client_from_before_a_restart_cannot_write_after_another_writer(cluster):
+    names = native, reverted, shared = [cluster.create("1M") for _ in range(3)]
+    with Client(cluster, native) as first, Client(cluster, reverted) as second, \
+            Client(cluster, shared) as third:
+        clients = first, second, third
+        for client in clients:
+            client("write -P 1 0 4k")
+        cluster.kill("nbd")
+        cluster.qemu_io(native, "write -P 2 0 4k")
+        cluster.ark("revert", f"{reverted}@latest")
+        cluster.up()
+        nbd_io(cluster, shared, "write -P 2 0 4k")
+        # The refusal outlasts an orderly restart too.
+        for _ in range(2):
+            for client in clients:
+                assert "not permitted" in write_again(client, "write -P 9 0 4k")
+            [pid] = cluster.signal(signal.SIGTERM, "nbd")
+            wait_until(lambda: not process_state(pid), "the gateway to end")
+            cluster.up()
+        for name, fill in zip(names, (2, 1, 2)):
+            nbd_io(cluster, name, f"read -P {fill} 0 4k")
+        assert len(refusals(cluster)) == 3 and cluster.status()["health"] == "ok"
+        assert f"ark nbd release {native}" in (cluster.dir / "logs/nbd.log").read_text()
+
+        cluster.fails("nbd", "release", native, saying=f"qemu-io .pid {first.process.pid}.*--yes")
+        cluster.fails("nbd", "release", "absent", saying="does not exist")
+        assert len(cluster.json("nbd", "release", native, "--yes")["released"]) == 1
+        assert "wrote" in write_again(first, "write -P 3 0 4k")
+        assert cluster.json("nbd", "release", native)["released"] == []
+        assert "not permitted" in write_again(second, "write -P 9 0 4k")
+    assert not refusals(cluster)
+
+
+def test_claim_of_a_possible_tunnel_binds_every_client_until_it_is_released(cluster, scratch):
+    name = cluster.create("1M")
+    (scratch / "tunnel").symlink_to("/usr/bin/qemu-io")
+    with Client(cluster, name, scratch / "tunnel") as tunnel:
+        tunnel("write -P 1 0 4k")
+        pid = tunnel.process.pid
+        started = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
+        birth = Path("/proc/sys/kernel/random/boot_id").read_text().strip() + "." + started
+        claim = cluster.dir / f"nbd/{name}@{pid}.{birth}"
+        golden = f"ark-nbd-claim 1\n[0-9a-f]{{16}}\n{pid}\n{re.escape(birth)}\ntunnel\n"
+        assert re.fullmatch(golden, claim.read_text())
+        cluster.kill("nbd")
+    cluster.up()
+    nbd_io(cluster, name, "write -P 2 0 4k")
+    # A claim that cannot be understood is refused like one that has been superseded.
+    text = claim.read_text()
+    claim.write_text(text.replace("claim 1", "claim 2"))
+    assert "not permitted" in nbd_io(cluster, name, "write -P 9 0 4k", check=False).stdout
+    claim.write_text(text)
+    cluster.qemu_io(name, "read -P 2 0 4k", "write -P 3 0 4k")
+    assert "not permitted" in nbd_io(cluster, name, "write -P 9 0 4k", check=False).stdout
+    assert "every client" in refusals(cluster)[0]
+    cluster.ark("nbd", "release", name, "--yes")
+    nbd_io(cluster, name, "read -P 3 0 4k", "write -P 4 0 4k")
+
+
+def test_guest_shares_its_disk_with_no_other_client(shared, scratch):
+    name = shared.create("1M")
+    (scratch / "qemu-system-x").symlink_to("/usr/bin/qemu-io")
+    with Client(shared, name) as other:
+        with Client(shared, name, scratch / "qemu-system-x") as guest:
+            guest("write -P 1 0 4k")
+            assert "not permitted" in other("write -P 9 0 4k", check=False)
+            guest("read -P 1 0 4k")
+        other("write -P 2 0 4k")
+
+
+def test_gateway_in_a_deep_folder_ends_by_itself_under_an_idle_client(make_cluster, scratch):
     cluster = make_cluster("deep" * 30)
     cluster.up()
     name = cluster.create("1M")
     (scratch / "short").symlink_to(cluster.dir)
     with Client(SimpleNamespace(dir=scratch / "short"), name) as client:
         client("write -P 1 0 4k")
+        [pid] = cluster.signal(signal.SIGTERM, "nbd")
+        wait_until(lambda: not process_state(pid), "the gateway to end")
         cluster.ark("down")
-    cluster.up()
+        cluster.up()
+        assert "wrote" in write_again(client, "write -P 2 4k 4k")
     cluster.ark("sync", name)
-    cluster.qemu_io(f"{name}@latest", "read -P 1 0 4k")
+    cluster.qemu_io(f"{name}@latest", "read -P 1 0 4k", "read -P 2 4k 4k")
     assert cluster.json("timeline", name)["gaps"] == []

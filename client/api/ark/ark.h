@@ -128,6 +128,18 @@ int ark_close(ark_volume* volume, ark_callback* done, void* context);
  */
 int ark_activate(ark_volume* volume, ark_callback* done, void* context);
 
+enum {
+  /* Fail with -ESTALE unless the volume's last writer had the same tenure. */
+  ARK_ACTIVATE_RESUME = 1 << 0
+};
+
+/*
+ * The same, for a writer that may die and return. `tenure` is a random number, not zero, that it
+ * keeps across its restarts.
+ */
+int ark_activate_as(ark_volume* volume, uint64_t tenure, uint64_t flags, ark_callback* done,
+                    void* context);
+
 /* Waits for changes in flight, seals the history, and stops being the writer. Reads still work. */
 int ark_deactivate(ark_volume* volume, ark_callback* done, void* context);
 

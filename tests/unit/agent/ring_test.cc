@@ -133,9 +133,10 @@ TEST(AgentSocket, MessagesHaveTheirGoldenBytes) {
                            .body_bytes = 32,
                            .status = 5};
   EXPECT_EQ(Hex(BytesOf(header)), "41524b4101000601070000002000000005000000");
-  const ActivateRequest request{{VolumeId(1), WriterEpoch(2), 3}, 1};
+  const ActivateRequest request{{VolumeId(1), WriterEpoch(2), 3}, 1, 4, 1};
   EXPECT_EQ(Hex(AsBytes(EncodeBody(request))),
-            "0100000000000000020000000000000003000000000000000100000000000000");
+            "0100000000000000020000000000000003000000000000000100000000000000"
+            "04000000000000000100000000000000");
 }
 
 TEST(CatchUp, ItsProgressHasItsGoldenBytesAndAnyOtherMeansEverything) {

@@ -69,7 +69,7 @@ class FakeVolume final : public Volume {
     co_return bytes;
   }
 
-  Task<Status> Activate() override {
+  Task<Status> Activate(Tenure /*tenure*/) override {
     if (!std::exchange(active_, true)) ++FakeCluster::Get().writers;
     co_return {};
   }
@@ -113,7 +113,7 @@ class FakeClient final : public Client {
     std::unique_ptr<Volume> volume =
         std::make_unique<FakeVolume>(loop_, found->second, at != std::string::npos);
     if (options.activate) {
-      ARK_CO_TRY(co_await volume->Activate());
+      ARK_CO_TRY(co_await volume->Activate({}));
     }
     co_return volume;
   }

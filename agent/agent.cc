@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <future>
 #include <tuple>
 
@@ -26,15 +27,24 @@ constexpr Duration kLookupLimit = 700ms;
 constexpr std::uint64_t kTickSecondsMin = 2;
 constexpr std::uint64_t kTicksPerSecondMax = 2;
 
+[[noreturn]] void Quit(const Error& why) {
+  Log(LogLevel::kError, "{}", why.message());
+  std::_Exit(EXIT_FAILURE);
+}
+
 }  // namespace
 
-Agent::Agent(Host& host)
+Agent::Agent(Host& host, std::string origin)
     : host_(host),
+      origin_(std::move(origin)),
       tick_(host.reactor, [this] { OnTick(); }),
       report_(host.reactor, [this] { SendHeartbeat(); }),
-      link_(host.manager, [this](const v1::Catalog& catalog) {
-        host_.mailbox.Post([this, catalog] { OnCatalog(catalog); });
-      }) {
+      link_(
+          host.manager,
+          [this](const v1::Catalog& catalog) {
+            host_.mailbox.Post([this, catalog] { OnCatalog(catalog); });
+          },
+          Quit) {
   tick_.Start({});
 }
 
@@ -130,6 +140,8 @@ void Agent::OnTick() {
 void Agent::SendHeartbeat() {
   v1::AgentHeartbeat heartbeat;
   heartbeat.set_agent(host_.name);
+  heartbeat.set_origin(origin_);
+  heartbeat.set_pid(static_cast<std::uint32_t>(getpid()));
   heartbeat.set_address(address_);
   heartbeat.set_revision(catalog_.revision());
   heartbeat.set_probe(catalog_.probe());

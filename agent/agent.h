@@ -18,7 +18,8 @@ namespace ark {
 // if that is gone to one of the others.
 class Agent {
  public:
-  explicit Agent(Host& host);
+  // `origin` tells it from another of its name. If one is running, the process ends.
+  Agent(Host& host, std::string origin);
   // Serves other agents. They learn the address from the manager.
   Status Listen(const std::string& address);
 
@@ -45,6 +46,7 @@ class Agent {
   Task<> ReleaseWriter(Lease lease);
 
   Host& host_;
+  std::string origin_;
   std::string address_;
   v1::Catalog catalog_;
   std::map<VolumeId, std::shared_ptr<LocalVolume>> volumes_;

@@ -46,7 +46,8 @@ Status Serve(const Flags& flags) {
   ARK_ASSIGN(const auto reactor, EpollReactor::Create());
 
   Host host(*reactor, flags.name, flags.ark_dir, std::move(budget), std::move(locks));
-  Agent agent(host);
+  Agent agent(host, fmt::format("{} on {} ({})", std::filesystem::canonical(flags.data).string(),
+                                HostName(), flags.listen.substr(0, flags.listen.rfind(':'))));
   ARK_TRY(agent.Listen(flags.listen));
   const SocketServer server(host, agent, std::move(listener), flags.allowed_users);
   Log(LogLevel::kInfo, "agent '{}' is serving {}", flags.name, flags.ark_dir);

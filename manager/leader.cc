@@ -272,6 +272,13 @@ Status Leader::Report(const v1::AgentHeartbeat& heartbeat) {
     return Error(ErrorCode::kInvalid, fmt::format("cannot admit an agent named {}", Quote(name)));
   }
   auto& agent = agents_[name];
+  // Asked about the other's writers, it would call them dead.
+  if (agent.up && agent.heartbeat->origin() != heartbeat.origin()) {
+    return Error(ErrorCode::kDenied,
+                 fmt::format("an agent named {} is already running, in {}; give this host "
+                             "another name",
+                             Quote(name), agent.heartbeat->origin()));
+  }
   const bool moved = agent.heartbeat && agent.heartbeat->address() != heartbeat.address();
   if (Hear(agent, heartbeat, Now()) || moved) on_change_();
   if (!records_.agents.contains(name)) RequestUpkeep();

@@ -83,6 +83,8 @@ class Manager {
 
   // status.cc.
   Task<Result<v1::ClusterStatus>> GetStatus(v1::Nothing request = {});
+
+  // inventory.cc.
   Result<v1::Topology> GetTopology(const v1::GetTopologyRequest& request = {}) const;
   Result<v1::Rebalance> GetRebalance(const v1::GetRebalanceRequest& request) const;
 

@@ -4,6 +4,8 @@ manager_core_dep = declare_dependency(
   dependencies: manager_core_needs,
   link_with: static_library(
     'manager-core',
+    'device_facts.cc',
+    'inventory.cc',
     'leader.cc',
     'manager.cc',
     'membership.cc',

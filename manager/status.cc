@@ -1,102 +1,23 @@
-// The manager's calls that describe the cluster.
+// The manager's account of the cluster's health.
 
 #include <fmt/core.h>
 
 #include <algorithm>
 
 #include "base/text/quantities.h"
-#include "base/units.h"
+#include "manager/device_facts.h"
 #include "manager/leader.h"
 #include "manager/stores.h"
 
 namespace ark {
 namespace {
 
-constexpr double kNearlyFull = 0.85;
-constexpr double kFull = 0.99;
-// Room for one large write.
-constexpr std::uint64_t kFreeBytesMin = 2 * kMiB;
 // A group takes moments to settle after a change. One that takes this long is stuck.
 constexpr Duration kSettleLimit = 5s;
 constexpr Duration kEtcdPatience = 1s;
 
 std::string Count(std::uint64_t count, std::string_view thing) {
   return fmt::format("{} {}{}", count, thing, count == 1 ? "" : "s");
-}
-
-bool Has(const std::vector<ServerId>& servers, ServerId server) {
-  return std::ranges::find(servers, server) != servers.end();
-}
-
-// A device's servers, summed up.
-struct DeviceFacts {
-  std::string failure{};
-  std::uint64_t capacity = 0;
-  std::uint64_t used = 0;
-  std::uint64_t mended = 0;
-  std::uint64_t lost = 0;
-  std::uint32_t groups = 0;
-  bool down = false;
-  bool out = false;
-  bool stalled = false;
-  bool held = false;
-  bool unheard = false;
-  bool behind = false;
-  bool freeing = false;
-  bool nearly_full = false;
-  bool full = false;
-
-  void Add(const Leader& leader, const ServerReport& report) {
-    used += report.used_bytes;
-    mended += report.mended_blocks;
-    lost +=
-        report.lost_blocks - std::min(report.lost_blocks, leader.upkeep().ExcusedLosses(report));
-    if (!report.failure.empty()) failure = report.failure;
-    stalled |= report.stalled;
-    behind |= report.revision < leader.work_revision();
-    freeing |= report.freeing;
-    if (report.capacity_bytes == 0) return;
-    const double fill =
-        static_cast<double>(report.used_bytes) / static_cast<double>(report.capacity_bytes);
-    nearly_full |= fill >= kNearlyFull;
-    full |= fill >= kFull || report.used_bytes + kFreeBytesMin > report.capacity_bytes;
-  }
-};
-
-// Of the devices that still matter: not those that are gone and relied on by nothing.
-std::map<std::uint32_t, DeviceFacts> Survey(const Leader& leader) {
-  std::map<ServerId, std::uint32_t> groups;
-  for (const Pool& pool : leader.records().map->pools) {
-    for (const Group& group : pool.groups) {
-      for (const ServerId server : group.in_sync) ++groups[server];
-    }
-  }
-  std::map<std::uint32_t, DeviceFacts> survey;
-  for (const auto& [id, device] : leader.records().devices) {
-    if (device.removed()) continue;
-    DeviceFacts facts;
-    for (const v1::ServerRecord& server : device.servers()) {
-      const ServerHealth::Entry& entry = leader.health().at(ServerId(server.id()));
-      facts.capacity += server.capacity_bytes();
-      facts.groups += groups[ServerId(server.id())];
-      if (!server.failure().empty()) facts.failure = server.failure();
-      facts.down |= !entry.up;
-      facts.out |= server.out();
-      facts.held |= entry.reachable && leader.Now() < entry.held_until;
-      facts.unheard |= !entry.report;
-      if (entry.report) facts.Add(leader, *entry.report);
-    }
-    if (!device.overwritten() || facts.groups > 0) survey[id] = std::move(facts);
-  }
-  return survey;
-}
-
-std::string StateOf(const v1::DeviceRecord& device, const DeviceFacts& facts) {
-  if (!facts.failure.empty()) return "failed";
-  if (facts.out || device.overwritten()) return "out";
-  if (facts.down) return "down";
-  if (device.draining()) return facts.groups > 0 ? "draining" : "drained";
-  return "up";
 }
 
 class Diagnosis {
@@ -114,7 +35,8 @@ class Diagnosis {
                       etcd.error().message()),
           "start a majority of etcd's members");
     }
-    for (const auto& [id, facts] : Survey(leader_)) CheckDevice(records_.devices.at(id), facts);
+    for (const auto& [id, facts] : SurveyDevices(leader_))
+      CheckDevice(records_.devices.at(id), facts);
     for (const Pool& pool : records_.map->pools) CheckPool(pool);
     for (const auto& [name, agent] : leader_.agents()) CheckAgent(name, agent);
     for (const auto& [id, store] : leader_.stores()) CheckStore(records_.stores.at(id), store);
@@ -179,8 +101,7 @@ class Diagnosis {
     }
     if (facts.lost > 0) {
       Add(v1::HEALTH_DEGRADED, "blocks-lost",
-          fmt::format("{} found no intact copy on {}; its log names the volumes' ids", who,
-                      Count(facts.lost, "block read")),
+          fmt::format("{} found no intact copy on {}", who, Count(facts.lost, "block read")),
           "restore the affected volumes, then run `ark scrub --wait`");
     }
     if (facts.behind) status_.add_work(fmt::format("'{}' has yet to see the last change", label));
@@ -269,7 +190,8 @@ class Diagnosis {
 
   void CheckAgent(const std::string& name, const Presence<v1::AgentHeartbeat>& agent) {
     if (!agent.up && !records_.agents.contains(name)) return;
-    AddMember("agent", name, name, agent.up ? "up" : "down");
+    AddMember("agent", name, name, agent.up ? "up" : "down")
+        .set_pid(agent.up ? agent.heartbeat->pid() : 0);
     if (!agent.up) {
       return Add(v1::HEALTH_DEGRADED, "agent-down",
                  fmt::format("agent '{}' is down; its guests run, but gain no history, and none "
@@ -340,6 +262,18 @@ class Diagnosis {
     }
   }
 
+  std::string OwnersOfLosses(const v1::ScrubRecord& scrub) const {
+    std::string names;
+    for (const std::uint64_t id : scrub.lost_volumes()) {
+      const auto volume = records_.volumes.find(id);
+      if (volume == records_.volumes.end()) continue;
+      names += fmt::format("{}'{}'{}", names.empty() ? "" : ", ", volume->second.name(),
+                           volume->second.removed_ns() != 0 ? " (since removed or reverted)" : "");
+    }
+    if (names.empty()) return names;
+    return fmt::format(" of volume{} {}", scrub.lost_volumes_size() == 1 ? "" : "s", names);
+  }
+
   void CheckCluster() {
     const ManagerOptions& options = leader_.options();
     if (records_.pools.empty()) {
@@ -358,8 +292,8 @@ class Diagnosis {
     const v1::ScrubRecord& scrub = records_.head.scrub();
     if (scrub.lost_blocks() > 0) {
       Add(v1::HEALTH_DEGRADED, "blocks-lost",
-          fmt::format("there is no intact copy of at least {}",
-                      Count(scrub.lost_blocks(), "block")),
+          fmt::format("there is no intact copy of at least {}{}",
+                      Count(scrub.lost_blocks(), "block"), OwnersOfLosses(scrub)),
           "restore the affected volumes, then run `ark scrub --wait`");
     }
     if (records_.head.settings().repair_paused()) {
@@ -382,69 +316,6 @@ class Diagnosis {
   std::multimap<v1::ClusterHealth, v1::ClusterProblem, std::greater<>> problems_;
 };
 
-// What a member last said that the group holds, whatever its epoch was then.
-std::uint64_t StoredBytes(const Leader& leader, GroupKey key, const Group& group) {
-  for (const ServerId server : group.in_sync) {
-    const auto& report = leader.health().at(server).report;
-    if (!report) continue;
-    const auto found = std::ranges::lower_bound(report->groups, key, {}, &GroupReport::group);
-    if (found != report->groups.end() && found->group == key) return found->stored_bytes;
-  }
-  return 0;
-}
-
-v1::PoolInfo Describe(const Leader& leader, const Pool& pool) {
-  v1::PoolInfo info;
-  *info.mutable_record() = leader.records().pools.at(pool.id.value);
-  info.set_groups(static_cast<std::uint32_t>(pool.groups.size()));
-  for (const auto& [name, id] : leader.records().volume_ids) {
-    if (PoolOf(VolumeId(id)) == pool.id) info.set_volumes(info.volumes() + 1);
-  }
-  std::map<ServerId, std::uint64_t> groups;
-  for (std::uint32_t index = 0; index < pool.groups.size(); ++index) {
-    const Group& group = pool.groups[index];
-    info.set_stored_bytes(info.stored_bytes() + StoredBytes(leader, {pool.id, index}, group));
-    for (const ServerId server : group.target) ++groups[server];
-  }
-  std::optional<std::uint64_t> per_group;
-  for (const auto& [server, count] : groups) {
-    const auto& report = leader.health().at(server).report;
-    if (!report) continue;
-    const std::uint64_t free =
-        report->capacity_bytes - std::min(report->capacity_bytes, report->used_bytes);
-    per_group = std::min(per_group.value_or(UINT64_MAX), free / count);
-  }
-  info.set_available_bytes(per_group.value_or(0) * pool.groups.size());
-  return info;
-}
-
-struct Traffic {
-  std::uint64_t in = 0;
-  std::uint64_t out = 0;
-};
-
-void AddMoves(const Leader& leader, const Pool& pool, v1::Rebalance& plan,
-              std::map<ServerId, Traffic>& traffic) {
-  for (std::uint32_t index = 0; index < pool.groups.size(); ++index) {
-    const Group& group = pool.groups[index];
-    if (group.in_sync.size() < pool.replicas) plan.set_groups_degraded(plan.groups_degraded() + 1);
-    if (std::ranges::is_permutation(group.in_sync, group.target)) continue;
-    plan.set_groups_left(plan.groups_left() + 1);
-    const std::uint64_t stored = StoredBytes(leader, {pool.id, index}, group);
-    const GroupReport* report = leader.health().CurrentReport({pool.id, index}, group);
-    for (const ServerId server : group.target) {
-      if (Has(group.in_sync, server)) continue;
-      const bool measured = report != nullptr && report->active && Has(group.joining, server);
-      const std::uint64_t bytes = measured ? report->missing_bytes / group.joining.size() : stored;
-      traffic[server].in += bytes;
-      plan.set_bytes_left(plan.bytes_left() + bytes);
-    }
-    for (const ServerId server : group.in_sync) {
-      if (!Has(group.target, server)) traffic[server].out += stored;
-    }
-  }
-}
-
 Task<> Settle(Task<Status> check, std::optional<Status>& outcome, WaitQueue& done) {
   outcome = co_await check;
   done.WakeAll();
@@ -464,62 +335,6 @@ Task<Result<v1::ClusterStatus>> Manager::GetStatus(v1::Nothing /*request*/) {
   if (!leader->standing())
     co_return Error(ErrorCode::kBehind, leader->standing().error().message());
   co_return Diagnosis(*leader).Make(*etcd);
-}
-
-Result<v1::Topology> Manager::GetTopology(const v1::GetTopologyRequest& /*request*/) const {
-  ARK_ASSIGN(const auto leader, AsLeader());
-  const Records& records = leader->records();
-  v1::Topology topology;
-  for (const auto& [id, facts] : Survey(*leader)) {
-    v1::DeviceInfo& info = *topology.add_devices();
-    *info.mutable_record() = records.devices.at(id);
-    info.set_state(StateOf(info.record(), facts));
-    info.set_capacity_bytes(facts.capacity);
-    info.set_used_bytes(facts.used);
-    info.set_groups(facts.groups);
-  }
-  for (const Pool& pool : records.map->pools) {
-    *topology.add_pools() = Describe(*leader, pool);
-    topology.set_groups(topology.groups() + static_cast<std::uint32_t>(pool.groups.size()));
-  }
-  *topology.mutable_scrub() = records.head.scrub();
-  topology.set_scrubbed_groups(static_cast<std::uint32_t>(leader->upkeep().scrubbed_groups()));
-  return topology;
-}
-
-Result<v1::Rebalance> Manager::GetRebalance(const v1::GetRebalanceRequest& request) const {
-  ARK_ASSIGN(const auto leader, AsLeader());
-  const Records& records = leader->records();
-  auto devices = records.devices;
-  for (const std::string& text : request.drain()) {
-    ARK_ASSIGN(const v1::DeviceRecord device, records.FindDevice(text));
-    devices[device.id()].set_draining(true);
-  }
-  v1::Rebalance plan;
-  *plan.mutable_settings() = records.head.settings();
-  std::map<ServerId, Traffic> traffic;
-  for (Pool pool : records.map->pools) {
-    if (!request.drain().empty() || leader->upkeep_pending()) {
-      Place(pool, CandidatesOf(devices, records.pools.at(pool.id.value)));
-    }
-    AddMoves(*leader, pool, plan, traffic);
-  }
-  for (const auto& [id, device] : devices) {
-    v1::DeviceTraffic sum;
-    sum.set_device(id);
-    sum.set_name(DeviceLabel(device));
-    for (const v1::ServerRecord& server : device.servers()) {
-      sum.set_bytes_in(sum.bytes_in() + traffic[ServerId(server.id())].in);
-      sum.set_bytes_out(sum.bytes_out() + traffic[ServerId(server.id())].out);
-    }
-    if (sum.bytes_in() + sum.bytes_out() > 0) *plan.add_devices() = sum;
-  }
-  double rate = 0;
-  for (const auto& [server, entry] : leader->health().entries()) {
-    if (entry.up) rate += entry.repair_rate;
-  }
-  plan.set_bytes_per_second(static_cast<std::uint64_t>(rate));
-  return plan;
 }
 
 }  // namespace ark

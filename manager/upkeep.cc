@@ -99,6 +99,15 @@ void DropRemovedServers(const Records& records, ClusterMap& map) {
   std::erase_if(map.servers, [&](const Server& server) { return unused.contains(server.id); });
 }
 
+void NoteLoss(v1::ScrubRecord& scrub, VolumeId volume) {
+  // Every change rewrites the head, which holds these.
+  constexpr int kLostVolumesMax = 256;
+  if (scrub.lost_volumes_size() < kLostVolumesMax &&
+      std::ranges::count(scrub.lost_volumes(), volume.value) == 0) {
+    scrub.add_lost_volumes(volume.value);
+  }
+}
+
 }  // namespace
 
 std::vector<Candidate> CandidatesOf(const std::map<std::uint32_t, v1::DeviceRecord>& devices,
@@ -219,7 +228,8 @@ bool Upkeep::NoteScrub(const ClusterState& state, const ServerReport& report) {
     }
     // A new primary that scrubs the group again finds the mended blocks intact.
     Scrubbed& done = scrubbed_[news.group];
-    done = {std::max(done.repaired, news.scrub_repaired_blocks), news.scrub_lost_blocks};
+    done = {std::max(done.repaired, news.scrub_repaired_blocks), news.scrub_lost_blocks,
+            news.scrub_lost_volumes};
   }
   return scrubbed_.size() > before;
 }
@@ -229,9 +239,10 @@ void Upkeep::PlanScrub(const Leader& leader, Change& change) {
   const std::int64_t now = leader.WallNs();
   // A server forgets its count when it restarts. Only a scrub may take this back.
   for (const auto& [server, entry] : leader.health().entries()) {
-    if (scrub.lost_blocks() == 0 && entry.report &&
-        entry.report->lost_blocks > ExcusedLosses(*entry.report)) {
-      scrub.set_lost_blocks(1);
+    if (!entry.report || entry.report->lost_blocks <= ExcusedLosses(*entry.report)) continue;
+    if (scrub.lost_blocks() == 0) scrub.set_lost_blocks(1);
+    for (const auto& [volume, lost_blocks] : entry.report->losses) {
+      if (lost_blocks > ExcusedLosses(*entry.report)) NoteLoss(scrub, volume);
     }
   }
   if (scrub.started() == scrub.finished()) {
@@ -250,12 +261,15 @@ void Upkeep::PlanScrub(const Leader& leader, Change& change) {
       if (done == scrubbed_.end()) return;
       total.repaired += done->second.repaired;
       total.lost += done->second.lost;
+      total.volumes.insert(done->second.volumes.begin(), done->second.volumes.end());
     }
   }
   scrub.set_finished(scrub.started());
   scrub.set_finished_ns(now);
   scrub.set_repaired_blocks(total.repaired);
   scrub.set_lost_blocks(total.lost);
+  scrub.clear_lost_volumes();
+  for (const VolumeId volume : total.volumes) NoteLoss(scrub, volume);
   excused_losses_.clear();
   for (const auto& [server, entry] : leader.health().entries()) {
     if (entry.report) excused_losses_[{server, entry.incarnation}] = entry.report->lost_blocks;

@@ -42,6 +42,7 @@ class Upkeep {
   struct Scrubbed {
     std::uint64_t repaired = 0;
     std::uint64_t lost = 0;
+    std::set<VolumeId> volumes{};  // Of the lost blocks.
   };
 
   void ReviewDevices(const Leader& leader, Devices& devices, Change& change);

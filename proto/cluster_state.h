@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -49,6 +50,7 @@ struct GroupReport {
   std::uint64_t scrubbed = 0;       // The last scrub that was finished here.
   std::uint64_t scrub_repaired_blocks = 0;
   std::uint64_t scrub_lost_blocks = 0;  // No copy is intact.
+  std::set<VolumeId> scrub_lost_volumes{};
   friend bool operator==(const GroupReport&, const GroupReport&) = default;
 };
 
@@ -71,6 +73,8 @@ struct ServerReport {
   std::uint64_t lost_blocks = 0;        // Reads that failed for want of an intact copy.
   std::uint64_t repaired_bytes = 0;     // Copied to joining servers, since it started.
   std::vector<GroupReport> groups{};
+  // For each volume with such reads, what `lost_blocks` was after the last of them.
+  std::map<VolumeId, std::uint64_t> losses{};
   friend bool operator==(const ServerReport&, const ServerReport&) = default;
 };
 

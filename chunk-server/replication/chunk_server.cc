@@ -135,7 +135,8 @@ ServerReport ChunkServer::Report() {
                       .stalled = context.local.stalled(),
                       .mended_blocks = context.mended_blocks,
                       .lost_blocks = context.lost_blocks,
-                      .repaired_bytes = context.repaired_bytes};
+                      .repaired_bytes = context.repaired_bytes,
+                      .losses = context.losses};
   parts_->primary.Report(report);
   return report;
 }

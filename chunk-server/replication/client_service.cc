@@ -111,7 +111,7 @@ Task<Result<Blocks>> ClientService::ReadIntact(Request& request, BlockRange rang
   ARK_CO_ASSIGN(CheckedBlocks read,
                 co_await ReadChecked(*request.term, nullptr, request.key, range));
   if (read.lost == 0) co_return std::move(read.blocks);
-  context_.lost_blocks += read.lost;
+  context_.losses[request.key.volume] = context_.lost_blocks += read.lost;
   context_.on_news();
   co_return Error(ErrorCode::kCorrupt,
                   fmt::format("the data at offset {} is damaged on every replica; restore it from "

@@ -67,6 +67,7 @@ struct Context {
   std::uint64_t last_attempt = 0;
   std::uint64_t mended_blocks = 0;
   std::uint64_t lost_blocks = 0;
+  std::map<VolumeId, std::uint64_t> losses;  // As in ServerReport.
   std::uint64_t repaired_bytes = 0;
 };
 

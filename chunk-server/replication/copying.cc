@@ -98,7 +98,7 @@ Task<Result<std::uint64_t>> CopyPiece(Term& term, Term::Member* source, Term::Me
       GroupEpoch(),
       term.epoch.value << kAttemptBits | static_cast<std::uint32_t>(++term.context.last_attempt)};
   ARK_CO_ASSIGN(CheckedBlocks read, co_await ReadChecked(term, source, shard.key, range));
-  term.context.lost_blocks += read.lost;
+  if (read.lost > 0) term.context.losses[shard.key.volume] = term.context.lost_blocks += read.lost;
   const std::uint64_t copied = read.blocks.data.size();
   Mutation piece{shard.key,   last ? shard.version : unfinished,
                  shard.stamp, range.first,

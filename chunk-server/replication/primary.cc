@@ -161,7 +161,8 @@ void Primary::Report(ServerReport& report) {
                       .stored_bytes = reign->stored_bytes,
                       .scrubbed = reign->scrubbed.scrub,
                       .scrub_repaired_blocks = reign->scrubbed.repaired_blocks,
-                      .scrub_lost_blocks = reign->scrubbed.lost_blocks};
+                      .scrub_lost_blocks = reign->scrubbed.lost_blocks,
+                      .scrub_lost_volumes = reign->scrubbed.lost_volumes};
     for (const Term::Member& member : reign->term->members) {
       if (member.peer->unreachable()) unreachable.insert(member.peer->id());
       if (member.required) continue;

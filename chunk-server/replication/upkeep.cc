@@ -133,6 +133,7 @@ Task<Status> ScrubPiece(Term& term, ShardKey key, BlockRange range, ScrubProgres
     }
   }
   progress.lost_blocks += lost;
+  if (lost > 0) progress.lost_volumes.insert(key.volume);
   co_return {};
 }
 

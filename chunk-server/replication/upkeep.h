@@ -16,6 +16,7 @@ struct ScrubProgress {
   std::optional<ShardKey> after{};
   std::uint64_t repaired_blocks = 0;
   std::uint64_t lost_blocks = 0;
+  std::set<VolumeId> lost_volumes{};
 };
 
 // Reads every block on every required member, and mends the damaged ones.

@@ -44,6 +44,9 @@ bool HasJoined(const Daemon& daemon, bool launched, const v1::ClusterStatus& sta
   return std::ranges::any_of(status.members(), [&](const v1::MemberStatus& member) {
     // "failed" and "out" may be what the manager remembers of an earlier run.
     const std::string& state = member.state();
+    // An agent of the same name elsewhere, beside which this one is about to be refused.
+    if (launched && daemon.role == "agent" && daemon.Look().pid != static_cast<pid_t>(member.pid()))
+      return false;
     return member.role() == daemon.role && member.name() == daemon.name && state != "down" &&
            !(launched && (state == "failed" || state == "out"));
   });
@@ -64,7 +67,8 @@ class Starter {
       for (const Daemon& daemon : daemons_) ARK_TRY(Tend(daemon));
       const Status serving = CheckServing();
       const Duration spent = SystemClock().Now() - began;
-      const bool hopeless = (failure_ || frozen_) && spent > kHandicapLimit;
+      const bool hopeless =
+          serving.Is(ErrorCode::kCorrupt) || ((failure_ || frozen_) && spent > kHandicapLimit);
       if (serving || hopeless || spent > (prefill ? kPrefillLimit : kStartLimit)) {
         if (failure_) return *failure_;
         if (serving || serving_since_) return started_;
@@ -106,7 +110,7 @@ class Starter {
     return {};
   }
 
-  // The error says what is being waited for.
+  // The error says what is being waited for, and is kCorrupt if waiting cannot help.
   Status CheckServing() {
     const auto waiting = [](std::string reason) {
       return Error(ErrorCode::kUnavailable, std::move(reason));
@@ -123,6 +127,10 @@ class Starter {
       }
     }
     if (!whole_cluster_ || status->health() == v1::HEALTH_OK) return {};
+    for (const v1::ClusterProblem& problem : status->problems()) {
+      if (problem.kind() != "data-lost") continue;
+      return Error(ErrorCode::kCorrupt, problem.summary() + "; " + problem.advice());
+    }
     if (status->health() == v1::HEALTH_DEGRADED) {
       serving_since_ = serving_since.value_or(SystemClock().Now());
       if (started_.empty() || SystemClock().Now() - *serving_since_ > kSettleLimit) return {};

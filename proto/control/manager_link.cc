@@ -167,7 +167,8 @@ void ServerLink::Send(const ServerReport& report) {
 
 template <typename Heartbeat>
 CatalogLink<Heartbeat>::CatalogLink(ManagerClient& client,
-                                    std::function<void(const v1::Catalog&)> on_catalog) {
+                                    std::function<void(const v1::Catalog&)> on_catalog,
+                                    std::function<void(const Error&)> on_refused) {
   auto receive = [on_catalog = std::move(on_catalog),
                   last = v1::Catalog()](RpcStream& stream) mutable {
     v1::Catalog update;
@@ -185,7 +186,8 @@ CatalogLink<Heartbeat>::CatalogLink(ManagerClient& client,
   };
   const char* method = std::is_same_v<Heartbeat, v1::AgentHeartbeat> ? manager_rpc::kAgentSession
                                                                      : manager_rpc::kStoreSession;
-  keeper_ = std::make_unique<SessionKeeper>(client, method, std::move(receive), nullptr);
+  keeper_ =
+      std::make_unique<SessionKeeper>(client, method, std::move(receive), std::move(on_refused));
 }
 
 template <typename Heartbeat>
@@ -213,6 +215,11 @@ v1::ServerHeartbeat ToMessage(const ServerReport& report) {
   for (const ServerId server : report.unreachable) out.add_unreachable(server.value);
   out.set_mended_blocks(report.mended_blocks);
   out.set_lost_blocks(report.lost_blocks);
+  for (const auto& [volume, lost_blocks] : report.losses) {
+    v1::VolumeLoss& loss = *out.add_losses();
+    loss.set_volume(volume.value);
+    loss.set_lost_blocks(lost_blocks);
+  }
   out.set_repaired_bytes(report.repaired_bytes);
   for (const GroupReport& from : report.groups) {
     v1::GroupHeartbeat& group = *out.add_groups();
@@ -226,6 +233,8 @@ v1::ServerHeartbeat ToMessage(const ServerReport& report) {
     group.set_scrubbed(from.scrubbed);
     group.set_scrub_repaired_blocks(from.scrub_repaired_blocks);
     group.set_scrub_lost_blocks(from.scrub_lost_blocks);
+    for (const VolumeId volume : from.scrub_lost_volumes)
+      group.add_scrub_lost_volumes(volume.value);
   }
   return out;
 }
@@ -246,6 +255,9 @@ ServerReport FromMessage(const v1::ServerHeartbeat& heartbeat) {
       .lost_blocks = heartbeat.lost_blocks(),
       .repaired_bytes = heartbeat.repaired_bytes(),
   };
+  for (const v1::VolumeLoss& loss : heartbeat.losses()) {
+    report.losses[VolumeId(loss.volume())] = loss.lost_blocks();
+  }
   for (const v1::GroupHeartbeat& group : heartbeat.groups()) {
     report.groups.push_back({
         .group = {PoolId(static_cast<std::uint16_t>(group.pool())), group.index()},
@@ -257,6 +269,8 @@ ServerReport FromMessage(const v1::ServerHeartbeat& heartbeat) {
         .scrubbed = group.scrubbed(),
         .scrub_repaired_blocks = group.scrub_repaired_blocks(),
         .scrub_lost_blocks = group.scrub_lost_blocks(),
+        .scrub_lost_volumes = {group.scrub_lost_volumes().begin(),
+                               group.scrub_lost_volumes().end()},
     });
   }
   return report;

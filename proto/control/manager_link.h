@@ -49,7 +49,9 @@ class ServerLink {
 template <typename Heartbeat>
 class CatalogLink {
  public:
-  CatalogLink(ManagerClient& client, std::function<void(const v1::Catalog&)> on_catalog);
+  // `on_refused` is the last call. Without it, the link keeps trying.
+  CatalogLink(ManagerClient& client, std::function<void(const v1::Catalog&)> on_catalog,
+              std::function<void(const Error&)> on_refused = nullptr);
   ~CatalogLink();
   void Send(const Heartbeat& heartbeat);
 

@@ -66,10 +66,10 @@ def test_block_rotten_on_every_replica_is_an_error_and_never_wrong_data(site):
         server.kill()
         server.start()
     writer.verify(start=SHARD_SECTORS)
-    assert "at least 1 block" in site.ark("status").stdout
+    assert f"at least 1 block of volume '{writer.volume}'" in site.ark("status").stdout
     scrub = site.ark("scrub", "--wait", "--json", check=False)
     assert scrub.returncode == 1 and json.loads(scrub.stdout)["lost"] > 0
-    assert site.health() != "ok"
+    assert site.health() != "ok" and f"of volume '{writer.volume}'" in site.ark("status").stdout
 
     writer.write(0, SHARD_SECTORS, 99)
     writer.verify()

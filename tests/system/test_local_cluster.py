@@ -139,6 +139,26 @@ def test_up_founds_no_new_cluster_over_devices_whose_etcd_is_missing(cluster, sc
     cluster.qemu_io(volume, "read -P 7 0 1M")
 
 
+def test_up_says_at_once_that_every_device_is_gone(cluster):
+    cluster.ark("down")
+    for device in cluster.dir.glob("chunk-*.img"):
+        device.unlink()
+    # Waiting would take as long as the harness allows a command.
+    cluster.fails("up", saying="lost every current copy.*put the old devices back")
+
+
+def test_a_second_host_cannot_take_the_name_of_a_running_one(cluster, make_cluster):
+    [manager] = json.loads((cluster.dir / "cluster.json").read_text())["managers"]
+    first, second = make_cluster(), make_cluster()
+    first.ark("node", "join", "--manager", manager, "--address", "127.0.0.1", "--name", "twin")
+    second.dir.mkdir()
+    for name in "cluster.json", "local.json":
+        (second.dir / name).write_text((first.dir / name).read_text())
+    second.fails("up", saying=f"(?s)'twin' is already running, in {first.dir}/agent")
+    first.kill("twin")
+    assert first.json("up")["started"] == ["twin"]
+
+
 def test_up_leaves_another_clusters_configuration_alone(make_cluster):
     cluster = make_cluster()
     cluster.dir.mkdir()

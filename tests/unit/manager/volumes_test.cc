@@ -144,6 +144,54 @@ TEST_F(Volumes, AFenceForCatchUpNeitherDisplacesNorBlocksARealWriter) {
   EXPECT_EQ(Acquire(2)->volume().writer_epoch(), 3);
 }
 
+TEST_F(Volumes, ATenureIsResumedAfterAFenceButNotAfterAnotherWriter) {
+  v1::AcquireWriterRequest gateway = Wanting(1);
+  gateway.set_resume(true);
+  EXPECT_TRUE(FailsWith(Call(&Manager::AcquireWriter, gateway), ErrorCode::kFenced));
+  gateway.set_tenure(7);
+  EXPECT_TRUE(FailsWith(Call(&Manager::AcquireWriter, gateway), ErrorCode::kFenced));
+  gateway.set_resume(false);
+  ASSERT_OK(Call(&Manager::AcquireWriter, gateway));
+  v1::AcquireWriterRequest fence = Wanting(0);
+  fence.set_fence_only(true);
+  ASSERT_OK(Call(&Manager::AcquireWriter, fence));
+  gateway.set_resume(true);
+  ASSERT_OK(Call(&Manager::AcquireWriter, gateway));
+
+  ASSERT_OK(Call(&Manager::AcquireWriter, Wanting(2)));
+  EXPECT_TRUE(FailsWith(Call(&Manager::AcquireWriter, gateway), ErrorCode::kFenced));
+  EXPECT_EQ(Get("disk")->volume().writer_epoch(), 4);
+}
+
+TEST_F(Volumes, ASecondAgentOfOneNameCannotSpeakForTheWritersOfTheFirst) {
+  ASSERT_OK(Acquire(1));
+  Run(1s);
+  v1::AgentHeartbeat namesake;
+  namesake.set_agent("host");
+  namesake.set_origin("elsewhere");
+  EXPECT_TRUE(FailsWith(leader().Report(namesake), ErrorCode::kDenied, "already running"));
+  EXPECT_TRUE(FailsWith(Acquire(2), ErrorCode::kBusy));
+  agent_silent_ = true;
+  Run(5s);
+  ASSERT_OK(leader().Report(namesake));
+}
+
+TEST_F(Volumes, StatusNamesTheVolumesWithLostBlocksUntilAScrubFindsNone) {
+  const VolumeId other(Create("other")->id());
+  const auto summary = [this] { return status().problems().rbegin()->summary(); };
+  servers_[1].report.lost_blocks = 1;
+  servers_[1].report.losses = {{VolumeId(Get("disk")->volume().id()), 1}};
+  Run(1s);
+  EXPECT_TRUE(summary().ends_with("1 block of volume 'disk'")) << summary();
+  ASSERT_OK(Call(&Manager::StartScrub, v1::StartScrubRequest()));
+  AwaitQuiet();
+  servers_[1].report.lost_blocks = servers_[1].report.losses[other] = 2;
+  Run(1s);
+  ASSERT_OK(Register(1));
+  Run(5s);
+  EXPECT_TRUE(summary().ends_with("1 block of volume 'other'")) << summary();
+}
+
 TEST_F(Volumes, AStagedVolumeHasItsNameOnlyOncePublishedAndExpiresOtherwise) {
   const auto finished = Create("image", true);
   const auto rival = Create("image", true);

@@ -4,7 +4,7 @@ import json
 import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -42,6 +42,20 @@ class Cluster:
     def sync(self) -> None:
         self.ark("sync", PROTECTED, "--timeout", "300")
 
+    def forget_history(self) -> None:
+        """Has the stores merge the protected volume's past, and waits until they have."""
+        sizes: list[int] = []
+
+        def merged() -> bool:
+            info = self.query("info", PROTECTED)
+            sizes.append(info["history_bytes"])
+            # Small, and at rest: a merge that went on would slow the next measurement.
+            return sizes[-1] < 3 * info["size"] and sizes[-5:] == [sizes[-1]] * 5
+
+        self.ark("policy", "set", PROTECTED, "--keep", "continuous=1s", "--yes")
+        wait_until(merged, "the history to be merged", 600, pace=0.5)
+        self.ark("policy", "set", PROTECTED, "--keep", "continuous=12h", "--yes")
+
     def heal(self) -> None:
         """Starts the dead daemons, and waits until nothing is left to repair."""
         self.ark("up")
@@ -66,16 +80,22 @@ class Cluster:
         return "" if state == "current" else f"protection was {state}"
 
 
+def device_mib(stored_mib: int) -> int:
+    """The size of a device that is 70% full with that much: about 96% of it holds data."""
+    return round(stored_mib / 0.7 / 0.96)
+
+
 @contextmanager
-def running_cluster(settings: Settings, name: str, servers: int,
-                    volumes: list[str]) -> Iterator[Cluster]:
+def running_cluster(settings: Settings, name: str, servers: int, volumes: list[str],
+                    spare_mib: int = 128, options: Sequence[str] = ()) -> Iterator[Cluster]:
+    """Any one device can hold all the filled volumes, and without the spare is then 70% full."""
     mib = settings.scale.volume_mib
     cluster = Cluster(settings.ark, settings.folder / name)
+    size = device_mib(len(volumes) * mib) + spare_mib
     note(f"Starting Ark with {servers} chunk servers")
     try:
-        # Any one device can hold all the volumes, and is then at most 70% full.
-        cluster.ark("up", "--chunk-servers", str(servers), "--prefill",
-                    "--device-size", f"{len(volumes) * mib * 10 // 7 + 128}M")
+        cluster.ark("up", "--chunk-servers", str(servers), "--prefill", "--device-size", f"{size}M",
+                    *options)
         for volume in volumes:
             cluster.add_filled_volume(volume, mib)
         yield cluster

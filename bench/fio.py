@@ -42,10 +42,13 @@ def timed(seconds: float) -> list[str]:
     return ["--time_based", f"--runtime={round(seconds * 1000)}ms"]
 
 
-def run_fio(command: Sequence[str], direction: str) -> dict[str, Any]:
+def run_fio(command: Sequence[str], direction: str, limit_seconds: float = 600) -> dict[str, Any]:
     """Returns fio's statistics for "read" or "write"."""
-    output = run(command)
-    job = json.loads(output[output.index("{"):])["jobs"][0]
+    output = run(command, limit_seconds)
+    # A peer's engine may print its own messages around the report.
+    if (start := output.find('{\n  "fio version"')) < 0:
+        raise BenchError(f"fio gave no report:\n{output[:1000]}")
+    job = json.JSONDecoder().raw_decode(output, start)[0]["jobs"][0]
     if job["error"] or not job[direction]["total_ios"]:
         raise BenchError(f"fio did no IO, or failed with error {job['error']}:\n{output[:1000]}")
     statistics: dict[str, Any] = job[direction]

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 
 class BenchError(Exception):
@@ -35,3 +36,9 @@ def wait_until(condition: Callable[[], bool], what: str, limit_seconds: float = 
         if time.monotonic() > deadline:
             raise BenchError(f"waited {limit_seconds:g} s in vain for {what}")
         time.sleep(pace)
+
+
+def proc_figure(file: str, key: str) -> int:
+    """The number after `key` in a file under /proc, in that file's unit."""
+    lines = Path("/proc", file).read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(key + ":"))

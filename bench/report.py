@@ -14,6 +14,18 @@ class Goal:
     flaw: str  # If not empty, why the measurement does not count.
 
     @property
+    def target(self) -> str:
+        bound = f"{self.bound:,.0f}" if self.bound >= 100 else f"{self.bound:.3g}"
+        return f"{'at most' if self.at_most else 'at least'} {bound}{self.unit}"
+
+    @property
+    def shown(self) -> str:
+        """With more digits where rounding would make a miss look like the bound."""
+        if self.verdict == "missed" and number(self.measured) == number(float(self.bound)):
+            return f"{self.measured:.4g}"
+        return number(self.measured)
+
+    @property
     def verdict(self) -> str:
         if self.measured is None:
             return "not measured"
@@ -21,8 +33,12 @@ class Goal:
         return "met" if within and not self.flaw else "missed"
 
 
-def number(value: float) -> str:
+def number(value: float | None) -> str:
     """Three significant digits, and never an exponent."""
+    if value is None:
+        return "-"
+    if isinstance(value, int) and value < 1000:
+        return str(value)
     if abs(value) >= 100:
         return f"{float(f'{value:.3g}'):,.0f}"
     return f"{value:.1f}" if abs(value) >= 10 else f"{value:.2f}"
@@ -51,9 +67,8 @@ class Report:
 
     def print_goals(self) -> None:
         print_table("Targets", ["", "Target", "Measured", "Verdict"], [
-            [goal.name,
-             f"{'at most' if goal.at_most else 'at least'} {goal.bound:.3g}{goal.unit}",
-             "-" if goal.measured is None else number(goal.measured) + goal.unit,
+            [goal.name, goal.target,
+             "-" if goal.measured is None else goal.shown + goal.unit,
              goal.verdict + (f": {goal.flaw}" if goal.flaw else "")]
             for goal in self.goals])
 

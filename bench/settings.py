@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 MIB = 1 << 20
+DISK = "disk"
+MEMORY = "memory"
 
 
 @dataclass(frozen=True)
@@ -13,11 +15,24 @@ class Scale:
     run_seconds: float  # Of one workload on one target.
     fault_rounds: int
     watch_seconds: float  # For how long a steady state is watched.
+    stored_mib: int  # The most that the footprint section puts on one server.
 
 
-FULL = Scale(volume_mib=1024, rounds=3, run_seconds=3, fault_rounds=3, watch_seconds=12)
-QUICK = Scale(volume_mib=256, rounds=3, run_seconds=0.8, fault_rounds=1, watch_seconds=6)
-SMOKE = Scale(volume_mib=64, rounds=1, run_seconds=0.3, fault_rounds=1, watch_seconds=2)
+FULL = Scale(volume_mib=1024, rounds=5, run_seconds=3, fault_rounds=3, watch_seconds=12,
+             stored_mib=20480)
+QUICK = Scale(volume_mib=256, rounds=5, run_seconds=0.8, fault_rounds=1, watch_seconds=6,
+              stored_mib=2560)
+SMOKE = Scale(volume_mib=64, rounds=1, run_seconds=0.2, fault_rounds=1, watch_seconds=2,
+              stored_mib=80)
+
+
+@dataclass(frozen=True)
+class Medium:
+    """What the devices of the speed section are kept on."""
+
+    name: str
+    ceph: bool
+    peers: dict[str, list[str]]  # The fio arguments of each further peer that runs on it.
 
 
 @dataclass(frozen=True)
@@ -25,5 +40,6 @@ class Settings:
     scale: Scale
     ark: Path
     folder: Path  # Empty, on the disk under test.
-    ceph: bool
-    peers: dict[str, list[str]]  # The fio arguments of each further peer.
+    memory: Path  # A folder in memory, which others may use too.
+    media: list[Medium]
+    rival: str | None  # The peer that the targets of speed are set against.

@@ -1,39 +1,25 @@
-"""Latency, IOPS, bandwidth and CPU of every target, in interleaved runs."""
+"""Latency, IOPS, bandwidth and CPU of every target, in interleaved runs on aged devices."""
 
 import os
-import statistics
+import shutil
+import tempfile
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
-from bench import fio
-from bench.cluster import PROTECTED, UNPROTECTED, Cluster
-from bench.process import note
-from bench.report import Report, number, print_table
-from bench.settings import MIB, Settings
-from bench.targets import ARK, CEPH, ArkVolume, BareFiles, Peer, Target, running_ceph
+from bench import counters, fio, ratios, workloads
+from bench.cluster import PROTECTED, UNPROTECTED, running_cluster
+from bench.process import BenchError, note, proc_figure
+from bench.report import Report, number
+from bench.runs import Run, Runs
+from bench.settings import DISK, MIB, Medium, Scale, Settings
+from bench.targets import (CEPH, ArkVolume, BareFiles, FioTarget, Peer, ProtectedVolume, QemuImg,
+                           Target, running_ceph)
 
-LATENCY = [fio.Workload("4 KiB write, depth 1", "randwrite", "4k", 1),
-           fio.Workload("4 KiB read, depth 1", "randread", "4k", 1)]
-IOPS = [fio.Workload("4 KiB write, depth 32", "randwrite", "4k", 32),
-        fio.Workload("4 KiB read, depth 32", "randread", "4k", 32)]
-BANDWIDTH = [fio.Workload("1 MiB sequential write", "write", "1M", 4),
-             fio.Workload("1 MiB sequential read", "read", "1M", 4)]
-WORKLOADS = LATENCY + IOPS + BANDWIDTH
-
-
-@dataclass(frozen=True)
-class Run:
-    target: str
-    workload: str
-    mean_us: float
-    p999_us: float
-    iops: float
-    mib_per_second: float
-    cpu_us_per_io: float
-    flaw: str
+# Large writes undo the ageing, so they wait until everything else has had all its rounds.
+PHASES = [[*workloads.SMALL, workloads.LARGE_READ], [workloads.LARGE_WRITE]]
 
 
 def busy_seconds() -> float:
@@ -43,115 +29,112 @@ def busy_seconds() -> float:
     return (user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK")
 
 
-def fixed_cpu_seconds(target: Target) -> float:
-    """What starting fio and checking the target cost, whatever the number of IOs."""
-    costs = []
-    for _ in range(3):
-        before = busy_seconds()
-        fio.run_fio(target.command(LATENCY[1], ["--number_ios=1"]), "read")
-        target.settle(time.time())
-        costs.append(busy_seconds() - before)
-    return min(costs)
+def fixed_cost(target: Target) -> tuple[float, float]:
+    """Seconds of CPU and of waiting to start the client and check the target, whatever the IOs."""
+    cpu, wall = [], []
+    for _ in range(2):
+        began, before = time.time(), busy_seconds()
+        target.start_and_stop()
+        target.settle(began)
+        cpu.append(busy_seconds() - before)
+        wall.append(time.time() - began)
+    return min(cpu), min(wall)
 
 
-def measure(target: Target, workload: fio.Workload, seconds: float, fixed_cpu: float) -> Run:
+def measure(target: Target, workload: fio.Workload, seconds: float,
+            fixed: tuple[float, float]) -> Run:
+    target.get_ready()
     began, before = time.time(), busy_seconds()
-    result = fio.run_fio(target.command(workload, fio.timed(seconds)), workload.direction)
+    sample = target.sample(workload, seconds)
     flaw = target.settle(began)
-    cpu = max(busy_seconds() - before - fixed_cpu, 0)
-    copies = target.copies(workload)
-    return Run(target.name, workload.name,
-               mean_us=result["lat_ns"]["mean"] / 1e3,
-               p999_us=result["lat_ns"]["percentile"]["99.900000"] / 1e3,
-               iops=result["iops"] / copies,
-               mib_per_second=result["bw_bytes"] / copies / MIB,
-               cpu_us_per_io=cpu * 1e6 * copies / result["total_ios"],
-               flaw=flaw)
+    cpu = max(busy_seconds() - before - fixed[0], 0)
+    overrun = max(time.time() - began - fixed[1] - sample.ios / sample.iops, 0)
+    return Run(target.name, workload.name, sample.mean_us, sample.p999_us, sample.iops,
+               sample.mib_per_second, cpu * 1e6 / sample.ios, overrun, flaw)
 
 
-def headline(workload: fio.Workload) -> tuple[str, str]:
-    """The field of a Run that matters most for the workload, and its unit."""
-    if workload in LATENCY:
-        return "mean_us", "µs"
-    return ("iops", "IOPS") if workload in IOPS else ("mib_per_second", "MiB/s")
-
-
-class Results:
-    def __init__(self, runs: list[Run]) -> None:
-        self.runs = runs
-        self.targets = list(dict.fromkeys(run.target for run in runs))
-
-    def of(self, target: str, workload: fio.Workload) -> list[Run]:
-        return [run for run in self.runs if (run.target, run.workload) == (target, workload.name)]
-
-    def median(self, target: str, workload: fio.Workload, field: str) -> float:
-        return statistics.median(float(getattr(run, field)) for run in self.of(target, workload))
-
-    def ratio(self, other: str, workload: fio.Workload) -> float:
-        field = headline(workload)[0]
-        return self.median(ARK, workload, field) / self.median(other, workload, field)
-
-    def flaw(self, target: str, workload: fio.Workload) -> str:
-        return next((run.flaw for run in self.of(target, workload) if run.flaw), "")
-
-    def summary(self, target: str, workload: fio.Workload) -> str:
-        field = headline(workload)[0]
-        values = [getattr(run, field) for run in self.of(target, workload)]
-        return (f"{number(statistics.median(values))} ({number(min(values))}–{number(max(values))})"
-                + (" *" if self.flaw(target, workload) else ""))
-
-    def print(self) -> None:
-        def table(title: str, targets: list[str], cell: Callable[[str, fio.Workload], str],
-                  units: bool = False) -> None:
-            print_table(title, ["", *targets], [
-                [workload.name + (f", {headline(workload)[1]}" if units else ""),
-                 *(cell(target, workload) for target in targets)] for workload in WORKLOADS])
-
-        table("Speed: median (lowest–highest)", self.targets, self.summary, units=True)
-        for workload in WORKLOADS:
-            if flaw := self.flaw(ARK, workload):
-                print(f"\n\\* {workload.name}: {flaw}.")
-        table("Ark with protection on, as a multiple of each", self.targets[1:],
-              lambda target, workload: number(self.ratio(target, workload)), units=True)
-        table("Latency at p99.9, µs", self.targets,
-              lambda target, workload: number(self.median(target, workload, "p999_us")))
-        table("CPU per IO, µs", self.targets,
-              lambda target, workload: number(self.median(target, workload, "cpu_us_per_io")))
-
-
-def interleave(targets: list[Target], settings: Settings) -> list[Run]:
-    fixed_cpu = {target: fixed_cpu_seconds(target) for target in targets}
+def interleave(targets: list[Target], scale: Scale) -> Runs:
+    fixed = {target: fixed_cost(target) for target in targets}
     runs = []
-    for turn in range(settings.scale.rounds):
-        note(f"Speed: round {turn + 1} of {settings.scale.rounds}")
-        # Whoever runs next inherits some background work, so the order changes.
-        order = targets[turn % len(targets):] + targets[:turn % len(targets)]
-        for workload in WORKLOADS:
-            for target in reversed(order) if turn % 2 else order:
-                runs.append(
-                    measure(target, workload, settings.scale.run_seconds, fixed_cpu[target]))
+    for phase in PHASES:
+        for turn in range(scale.rounds):
+            note(f"Round {turn + 1} of {scale.rounds}, from '{phase[0].name}'")
+            # Whoever runs next inherits some background work, so the order changes.
+            order = targets[turn % len(targets):] + targets[:turn % len(targets)]
+            runs += [measure(target, workload, scale.run_seconds, fixed[target])
+                     for workload in phase for target in (order[::-1] if turn % 2 else order)
+                     if target.takes(workload)]
+    return Runs(runs)
+
+
+def age(targets: list[FioTarget], scale: Scale) -> dict[str, float]:
+    reached = {}
+    for target in targets:
+        note(f"Ageing: {target.name}")
+        # Ceph would take ten times as long as the others.
+        limit = scale.watch_seconds if target.name == CEPH else None
+        reached[target.name] = target.age(scale.volume_mib, limit)
+        target.settle(time.time())
+    return reached
+
+
+def measure_medium(medium: Medium, memory: Path, settings: Settings,
+                   results: dict[str, Any]) -> Runs:
+    scale = settings.scale
+    folder = settings.folder if medium.name == DISK else memory
+    stores = memory / "stores"
+    note(f"Speed on {medium.name}")
+    with ExitStack() as stack:
+        cluster = stack.enter_context(running_cluster(
+            replace(settings, folder=folder), "ark-speed", 3, [PROTECTED, UNPROTECTED], spare_mib=0,
+            options=["--store-path", str(stores)]))
+        peers: list[FioTarget] = [Peer(name, [*arguments, f"--size={scale.volume_mib}M"])
+                                  for name, arguments in medium.peers.items()]
+        if medium.ceph:
+            peers.append(stack.enter_context(running_ceph(settings)))
+        floor = BareFiles(folder, scale.volume_mib)
+        for target in (*peers, floor):
+            note(f"Filling: {target.name}")
+            target.fill()
+        ours = [ArkVolume(cluster, UNPROTECTED), ProtectedVolume(cluster, stores)]
+        results["aged"] = age([*ours, *peers], scale)
+        status = cluster.query("status")
+        results["fullness"] = status["used"] / status["capacity"]
+        print(f"\nOn {medium.name}, Ark's devices are {results['fullness']:.0%} full. Random "
+              "overwrites beforehand, as a multiple of the data: "
+              + "; ".join(f"{name} {number(times)}" for name, times in results["aged"].items())
+              + ".", flush=True)
+        if medium.name == DISK:
+            results["counts"] = counters.measure([*ours, *peers, floor], folder, scale.run_seconds)
+        runs = interleave([*ours, QemuImg(cluster, scale.volume_mib), *peers, floor], scale)
+    results["runs"] = [asdict(run) for run in runs.runs]
+    runs.print(medium.name)
     return runs
 
 
-def run_section(cluster: Cluster, settings: Settings, report: Report) -> None:
-    with ExitStack() as stack:
-        others: list[Target] = []
-        if settings.ceph:
-            others.append(stack.enter_context(running_ceph(settings)))
-        others += [Peer(name, [*arguments, f"--size={settings.scale.volume_mib}M"])
-                   for name, arguments in settings.peers.items()]
-        others.append(BareFiles(settings))
-        for target in others:
-            note(f"Filling: {target.name}")
-            target.fill()
-        volumes = [ArkVolume(cluster, PROTECTED), ArkVolume(cluster, UNPROTECTED)]
-        results = Results(interleave([*volumes, *others], settings))
-    report.sections["speed"] = [asdict(run) for run in results.runs]
-    results.print()
-    for workload in LATENCY + IOPS:
-        ratio = results.ratio(CEPH, workload) if settings.ceph else None
-        flaw = results.flaw(ARK, workload)
-        if workload in LATENCY:
-            report.at_most(f"{workload.name}: latency against Ceph", ratio, 1 / 3, "×", flaw)
-        else:
-            report.at_least(f"{workload.name}: IOPS against Ceph", ratio, 4, "×", flaw)
+def check_memory(settings: Settings) -> None:
+    # In volumes: two stores with the fill, the ageing and a run; then the devices and bare files.
+    volumes = 8 + (12 if any(medium.name != DISK for medium in settings.media) else 0)
+    needed = volumes * settings.scale.volume_mib
+    free = min(shutil.disk_usage(settings.memory).free // MIB,
+               proc_figure("meminfo", "MemAvailable") // 1024)
+    if free < needed:
+        raise BenchError(f"the speed section needs {needed:,} MiB of memory in {settings.memory}, "
+                         f"which has {free:,}; lower --volume-mib, or use --media {DISK}")
+
+
+def run_section(settings: Settings, report: Report) -> None:
+    check_memory(settings)
+    section = report.sections.setdefault("speed", {})
+    media = {}
+    try:
+        for medium in settings.media:
+            results: dict[str, Any] = {}
+            # Unlike the disk's files, these go at once: what comes next needs the memory.
+            with tempfile.TemporaryDirectory(prefix="ark-bench-", dir=settings.memory) as memory:
+                media[medium.name] = measure_medium(medium, Path(memory), settings, results)
+            section[medium.name] = results
+    finally:
+        # A failure on one medium does not cost the verdicts of the other.
+        if media:
+            ratios.judge(media, settings.rival, report)

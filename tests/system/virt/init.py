@@ -37,6 +37,10 @@ def prepare(name, ark_dir, ark_tree):
                        ("hosts", f"127.0.0.1 {name}")]:
         Path("/run", file).write_text(f"{line}\n" + Path("/etc", file).read_text())
         mount("--bind", f"/run/{file}", f"/etc/{file}")
+    # With a KVM that QEMU's user may not open, libvirt probes QEMU anew many times for each call.
+    if Path("/dev/kvm").exists():
+        Path("/run/no-kvm").touch(0)
+        mount("--bind", "/run/no-kvm", "/dev/kvm")
     Path("/etc/libvirt/libvirtd.conf").write_text(
         f'auth_unix_rw = "none"\nauth_unix_ro = "none"\nhost_uuid = "{uuid.uuid4()}"\n')
     Path("/etc/libvirt/qemu.conf").write_text(

@@ -51,6 +51,8 @@ void GiveNewIdentity(const Element& domain, const std::string& name) {
 }
 
 void GiveOwnEndpoints(const Element& devices, const std::string& name) {
+  // A virtual switch gives the port to whoever last showed its id.
+  devices.Remove("interface/virtualport/parameters/@interfaceid");
   devices.Remove("interface/target | channel[@type='unix'][target/@type='virtio']/source");
   for (const Element& source : devices.All("*[@type='file']/source[@path] | "
                                            "*[@type='unix']/source[@path][@mode='bind']")) {
@@ -141,12 +143,14 @@ std::vector<std::string> MakeSeparate(const Element& domain, const std::string& 
   }
   const Element devices = domain.Child("devices");
   for (const auto& [path, what] :
-       {std::pair("hostdev | interface[@type='hostdev'] | tpm[backend/@type='passthrough']",
+       {std::pair("hostdev | interface[@type='hostdev'] | tpm[backend/@type='passthrough'] | "
+                  "input[@type='passthrough' or @type='evdev'] | *[@type='dev' or @type='pipe']",
                   "a device of the host"),
         std::pair("filesystem[not(readonly)] | shmem | memory[source/path]",
                   "storage that is shared with the host"),
-        std::pair("*[@type='tcp'][source/@mode='bind']",
-                  "a device that listens on a fixed port")}) {
+        std::pair("*[@type='tcp'][source/@mode='bind']", "a device that listens on a fixed port"),
+        std::pair("*[@type='tcp' or @type='unix'][source/@mode='connect'] | lease",
+                  "a connection or lease of the original's")}) {
     left_out.insert(left_out.end(), devices.All(path).size(), what);
     devices.Remove(path);
   }
@@ -155,8 +159,17 @@ std::vector<std::string> MakeSeparate(const Element& domain, const std::string& 
     socket.Set("auto", "yes");
   }
   GiveOwnEndpoints(devices, name);
+  if (connected) return left_out;
+  // Even with its link down, such a one takes the original's socket, device or address on the host.
+  for (const Element& interface : devices.All("interface[not(@type='network' or @type='bridge' or "
+                                              "@type='user' or @type='ethernet')]")) {
+    left_out.push_back(fmt::format("the host's end of interface {}, which is now of type 'user'",
+                                   interface.Text("mac/@address")));
+    interface.Remove("@* | *[not(self::mac or self::model or self::address or self::boot)]");
+    interface.Set("type", "user");
+  }
   for (const Element& interface : devices.All("interface")) {
-    if (!connected) interface.Child("link").Set("state", "down");
+    interface.Child("link").Set("state", "down");
   }
   return left_out;
 }

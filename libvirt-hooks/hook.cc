@@ -51,9 +51,23 @@ bool AwaitRelease(const std::string& ark_dir, const Names& disks) {
   return true;
 }
 
+// libvirt hides them from hooks, and a guest must not come back with its display open to all.
+void KeepPasswords(const Element& domain, const Ledger& ledger) {
+  const std::optional<Element> last = LastDefinition(ledger);
+  if (!last) return;
+  for (const Element& old : last->All("devices/graphics[@passwd]")) {
+    for (const Element& graphics : domain.All("devices/graphics[not(@passwd)]")) {
+      if (graphics.Text("@type") != old.Text("@type")) continue;
+      graphics.Set("passwd", old.Text("@passwd"));
+      if (old.First("@passwdValidTo")) graphics.Set("passwdValidTo", old.Text("@passwdValidTo"));
+    }
+  }
+}
+
 Status Save(const std::string& ark_dir, const Element& domain) {
-  ARK_ASSIGN(const Fields state, CaptureState(domain));
   ARK_ASSIGN(Ledger ledger, Ledger::Lock(ark_dir, domain.Text("name")));
+  KeepPasswords(domain, ledger);
+  ARK_ASSIGN(const Fields state, CaptureState(domain));
   ARK_TRY(RecordState(ark_dir, ledger, state, Present()));
   return {};
 }

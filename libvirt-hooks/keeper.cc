@@ -139,7 +139,6 @@ Status Keeper::Attempt(const Domain& domain) {
     taken = TakeSnapshots(domain, *current, held ? std::optional(now.reason) : std::nullopt,
                           state.value_or(Fields()));
   }
-  const Status pinned = FinishPins();
   // Whatever has failed: the history has this instant, and backup never stalls a guest.
   if (held && !(current && WaitsForOthers(*current))) {
     ARK_TRY(ResumeAfter(domain, current, now.reason));
@@ -155,7 +154,7 @@ Status Keeper::Attempt(const Domain& domain) {
     ARK_TRY(RecordState(ark_dir_, ledger, *state, time));
     saved_ = *state;
   }
-  return taken ? pinned : taken;
+  return taken;
 }
 
 bool Keeper::WaitsForOthers(const Element& snapshot) const {
@@ -164,6 +163,9 @@ bool Keeper::WaitsForOthers(const Element& snapshot) const {
 
 Status Keeper::TakeSnapshots(const Domain& domain, const Element& current, std::optional<int> held,
                              const Fields& state) {
+  // While the history is catching up, the present is no point.
+  const bool stores_answer =
+      !held || SyncDisks(ark_dir_, NamesOf(DisksIn(current, ark_dir_)), kPinLimit);
   const WallTime present = Present();
   // The pause must have lasted up to `present`.
   ARK_ASSIGN(const RunState now, StateOf(domain));
@@ -180,15 +182,16 @@ Status Keeper::TakeSnapshots(const Domain& domain, const Element& current, std::
                         (!time && paused_before);
     if (is_now && (!time || held == VIR_DOMAIN_PAUSED_SNAPSHOT)) time = present;
     ARK_TRY(TakeSnapshot(virDomainGetName(domain.get()), snapshot, time,
-                         is_now && !state.empty() ? &state : nullptr));
+                         is_now && !state.empty() ? &state : nullptr, stores_answer));
   }
+  if (held && stores_answer) pins_.AwaitAttempt(kPinLimit);
   snapshot_ = KeyOf(current);
   return {};
 }
 
 // The ledger comes first, so that a listener that dies before the pin finds the same instant again.
 Status Keeper::TakeSnapshot(const std::string& domain, const Element& snapshot,
-                            std::optional<WallTime> time, const Fields* state) {
+                            std::optional<WallTime> time, const Fields* state, bool stores_answer) {
   const std::vector<ArkDisk> disks = DisksIn(snapshot, ark_dir_);
   if (std::ranges::count(ManualDisks(snapshot, disks), true) == 0) return {};
   SnapshotNote note{.libvirt_name = snapshot.Text("name"),
@@ -200,8 +203,7 @@ Status Keeper::TakeSnapshot(const std::string& domain, const Element& snapshot,
   for (const SnapshotNote& old : notes) {
     if (old.libvirt_name != note.libvirt_name || old.libvirt_time != note.libvirt_time) continue;
     // Once the guest has run on, a missing snapshot may be one that somebody has removed.
-    if (state != nullptr) pins_.push_back({NamesOf(disks), old.name, old.time});
-    return {};
+    return state != nullptr ? pins_.Owe(NamesOf(disks), old.name, old.time) : Status();
   }
   if (!time) {
     Log(LogLevel::kWarning, "snapshot {} of {} is not taken: the guest has run on since",
@@ -211,31 +213,14 @@ Status Keeper::TakeSnapshot(const std::string& domain, const Element& snapshot,
   note.time = *time;
   note.consistency = note.memory_file.empty() ? kCrashConsistent : kWithMemory;
   note.name = SnapshotNameOf(note.libvirt_name);
-  // The ledger is asked first, since a guest must not wait for stores that are away.
-  if (std::ranges::count(notes, note.name, &SnapshotNote::name) > 0 &&
+  if ((stores_answer || std::ranges::count(notes, note.name, &SnapshotNote::name) > 0) &&
       HasSnapshot(ark_dir_, NamesOf(disks), note.name)) {
     note.name += "-" + note.libvirt_time;
   }
   ARK_ASSIGN(Ledger ledger, Ledger::Lock(ark_dir_, domain));
   if (state != nullptr) ARK_TRY(ledger.AddState(note.time, *state));
   ARK_TRY(ledger.AddSnapshot(note));
-  pins_.push_back({NamesOf(disks), note.name, note.time});
-  return {};
-}
-
-Status Keeper::FinishPins() {
-  while (!pins_.empty()) {
-    Pin& pin = pins_.front();
-    const Status pinned = PinSnapshot(ark_dir_, pin.disks, pin.snapshot, pin.time, kPinLimit);
-    const std::string doing = fmt::format("snapshot {} at {}", pin.snapshot, FormatTime(pin.time));
-    if (pinned.Is(ErrorCode::kTimedOut) || pinned.Is(ErrorCode::kUnavailable)) {
-      return pinned.error().While("still waiting to keep " + doing);
-    }
-    pins_.erase(pins_.begin());
-    if (!pinned) return pinned.error().While("cannot keep " + doing);
-    Log(LogLevel::kInfo, "kept {}", doing);
-  }
-  return {};
+  return pins_.Owe(NamesOf(disks), note.name, note.time);
 }
 
 }  // namespace ark::virt

@@ -7,41 +7,35 @@
 
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "libvirt-hooks/hypervisor.h"
 #include "libvirt-hooks/ledger.h"
+#include "libvirt-hooks/pins.h"
 
 namespace ark::virt {
 
 class Keeper {
  public:
-  explicit Keeper(std::string ark_dir) : ark_dir_(std::move(ark_dir)) {}
+  Keeper(std::string ark_dir, Pins& pins) : ark_dir_(std::move(ark_dir)), pins_(pins) {}
 
   // Takes the snapshots that libvirt has left to Ark, resumes a guest that is paused for one, and
   // brings the group and the ledger up to date. Failures are logged, and tried again next time.
   void Tend(const Domain& domain);
 
  private:
-  struct Pin {
-    Names disks;
-    std::string snapshot;
-    WallTime time;
-  };
-
   Status Attempt(const Domain& domain);
   // `held` is the reason for the pause, if the guest is paused for `current`.
   Status TakeSnapshots(const Domain& domain, const Element& current, std::optional<int> held,
                        const Fields& state);
+  // Without `stores_answer`, they are not asked unless they must be.
   Status TakeSnapshot(const std::string& domain, const Element& snapshot,
-                      std::optional<WallTime> time, const Fields* state);
-  Status FinishPins();
+                      std::optional<WallTime> time, const Fields* state, bool stores_answer);
   bool WaitsForOthers(const Element& snapshot) const;
 
   std::string ark_dir_;
-  Fields saved_;           // The state that the ledger has.
-  std::string snapshot_;   // Identifies libvirt's current one, once all up to it are in the ledger.
-  std::vector<Pin> pins_;  // In the ledger, but not yet in the stores.
+  Pins& pins_;
+  Fields saved_;          // The state that the ledger has.
+  std::string snapshot_;  // Identifies libvirt's current one, once all up to it are in the ledger.
   std::optional<WallTime> paused_since_;
   std::string last_failure_;
 };

@@ -41,7 +41,8 @@ class Bell {
 // A thread for each domain, so that one that waits for its QEMU keeps no other paused.
 class Minder {
  public:
-  explicit Minder(const std::string& ark_dir) : keeper_(ark_dir), thread_([this] { Run(); }) {}
+  Minder(const std::string& ark_dir, Pins& pins)
+      : keeper_(ark_dir, pins), thread_([this] { Run(); }) {}
   Minder(const Minder&) = delete;
   Minder& operator=(const Minder&) = delete;
   ~Minder() {
@@ -97,7 +98,7 @@ virConnectDomainEventGenericCallback Ringer() {
 
 class Listener {
  public:
-  explicit Listener(std::string ark_dir) : ark_dir_(std::move(ark_dir)) {}
+  explicit Listener(std::string ark_dir) : ark_dir_(std::move(ark_dir)), pins_(ark_dir_) {}
 
   // Returns why the connection has ended.
   Error Follow(const Connection& connection) {
@@ -133,7 +134,7 @@ class Listener {
           Domain(list[i], virDomainFree);
     }
     for (const auto& [key, domain] : running) {
-      minders_.try_emplace(key, ark_dir_).first->second.Visit(domain);
+      minders_.try_emplace(key, ark_dir_, pins_).first->second.Visit(domain);
     }
     for (auto minder = minders_.begin(); minder != minders_.end();) {
       const bool over = !running.contains(minder->first) && minder->second.IsIdle();
@@ -143,6 +144,7 @@ class Listener {
   }
 
   std::string ark_dir_;
+  Pins pins_;
   Bell bell_;
   std::map<std::string, Minder> minders_;
 };

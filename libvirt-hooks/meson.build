@@ -21,6 +21,7 @@ libvirt_hooks_dep = declare_dependency(
     'ledger.cc',
     'listener.cc',
     'moment.cc',
+    'pins.cc',
     'record.cc',
     'state.cc',
     'xml.cc',

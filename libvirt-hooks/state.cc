@@ -38,9 +38,7 @@ Fields FilesOf(const Element& domain) {
 }
 
 Names FormerDisks(const std::string& ark_dir, const Ledger& ledger) {
-  const std::vector<const Record*> states = ledger.States();
-  if (states.empty()) return {};
-  const Result<Element> domain = DefinitionIn(states.back()->Unpack().value_or(Fields()));
+  const std::optional<Element> domain = LastDefinition(ledger);
   return domain ? NamesOf(GuestDisksOf(*domain, ark_dir)) : Names();
 }
 
@@ -58,6 +56,13 @@ Result<Fields> CaptureState(const Element& domain) {
 
 Result<Element> DefinitionIn(const Fields& state) {
   return Element::Parse(state.contains("xml") ? state.at("xml") : "", "domain");
+}
+
+std::optional<Element> LastDefinition(const Ledger& ledger) {
+  const std::vector<const Record*> states = ledger.States();
+  if (states.empty()) return std::nullopt;
+  const Result<Element> domain = DefinitionIn(states.back()->Unpack().value_or(Fields()));
+  return domain ? std::optional(*domain) : std::nullopt;
 }
 
 Status InstallFiles(const Element& domain, const Fields& state) {

@@ -12,6 +12,8 @@ namespace ark::virt {
 // A file that libvirt has not made yet is left out.
 Result<Fields> CaptureState(const Element& domain);
 Result<Element> DefinitionIn(const Fields& state);
+// That of the ledger's newest state.
+std::optional<Element> LastDefinition(const Ledger& ledger);
 // Puts the state's files where `domain`, which must not be running, looks for them.
 Status InstallFiles(const Element& domain, const Fields& state);
 // The paths that InstallFiles() may write.

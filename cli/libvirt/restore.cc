@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <tuple>
 
 #include "base/text/quantities.h"
 #include "cli/libvirt/handlers.h"
@@ -12,6 +13,7 @@
 #include "cli/terminal.h"
 #include "libvirt-hooks/moment.h"
 #include "libvirt-hooks/state.h"
+#include "proto/agent/history_control.h"
 
 namespace ark::virt {
 namespace {
@@ -94,19 +96,69 @@ Status CheckDisksAreOwn(const std::string& ark_dir, const Guest& guest, const Mo
   return {};
 }
 
-// Returns the points that hold what the disks were.
-Result<Names> RollBack(Invocation& call, const Guest& guest, const Moment& moment) {
-  if (guest.active)
-    ARK_TRY(Checked(virDomainDestroyFlags(guest.domain.get(), 0), "cannot stop it"));
-  if (virDomainHasManagedSaveImage(guest.domain.get(), 0) == 1) {
-    ARK_TRY(
-        Checked(virDomainManagedSaveRemove(guest.domain.get(), 0), "cannot discard its memory"));
+// One question for all of it. `ark revert` would ask too, but only once the guest has been stopped.
+Status ConfirmLosses(Invocation& call, const Guest& guest, const Moment& moment) {
+  Names losses;
+  if (guest.active || virDomainHasManagedSaveImage(guest.domain.get(), 0) == 1) {
+    losses.emplace_back("destroys what it holds in memory");
   }
-  Names undo;
+  const Names own = NamesOf(GuestDisksOf(guest.definition, call.ark_dir()));
+  for (const ArkDisk& disk : moment.disks) {
+    ARK_ASSIGN(const ProtectionReport report, QueryProtection(call.ark_dir(), disk.name));
+    if (report.state == Protection::kOff || report.state == Protection::kStalled) {
+      losses.push_back(
+          fmt::format("destroys the newest writes of volume '{}', whose protection is {}",
+                      disk.name, NameOf(report.state)));
+    }
+    if (std::ranges::count(own, disk.name) == 0) {
+      losses.push_back(
+          fmt::format("also rolls back volume '{}', which is no longer its disk", disk.name));
+    }
+  }
+  if (losses.empty()) return {};
+  return call.Confirm(
+      fmt::format("reverting {} {}", Quote(guest.name), fmt::join(losses, ", and ")));
+}
+
+Status Stop(const Guest& guest) {
+  if (guest.active) {
+    ARK_TRY(Checked(virDomainDestroyFlags(guest.domain.get(), 0), "cannot stop the domain"));
+  }
+  if (virDomainHasManagedSaveImage(guest.domain.get(), 0) != 1) return {};
+  return Checked(virDomainManagedSaveRemove(guest.domain.get(), 0), "cannot discard its memory");
+}
+
+// As a group, so that all go back or none does. Returns the snapshot that holds what they were.
+Result<std::optional<std::string>> RevertDisks(Invocation& call, const Guest& guest,
+                                               const Moment& moment) {
+  const auto when_of = [](const std::string& point) { return point.substr(point.find('@') + 1); };
+  std::string when = when_of(moment.points.front());
   for (const std::string& point : moment.points) {
-    ARK_ASSIGN(const Json reverted, RunArk(call, {"revert", point}));
-    if (const auto kept = reverted["undo"].AsString()) undo.push_back(*kept);
+    if (when_of(point) != when) when = FormatUnixSeconds(moment.time);
   }
+  const std::string wanted = ArkNameOf(guest.name);
+  const Names then = NamesOf(moment.disks);
+  const Names now = NamesOf(GuestDisksOf(guest.definition, call.ark_dir()));
+  ARK_ASSIGN(const std::string group, Regroup(call.ark_dir(), wanted, then, now));
+  const Result<Json> reverted = RunArk(call, {"revert", group + "@" + when});
+  if (!reverted) {
+    std::ignore = Regroup(call.ark_dir(), wanted, now, then);
+    return reverted.error();
+  }
+  Names done;
+  for (const Json& name : (*reverted)["volumes"].Elements()) {
+    done.push_back(name.AsString().value_or(""));
+  }
+  if (!std::ranges::is_permutation(done, then)) {
+    return Error(ErrorCode::kStale, fmt::format("the group '{}' was changed meanwhile", group));
+  }
+  const std::optional<std::string> undo = (*reverted)["undo"].AsString();
+  return undo ? std::optional(when_of(*undo)) : std::nullopt;
+}
+
+Result<std::optional<std::string>> RollBack(Invocation& call, const Guest& guest,
+                                            const Moment& moment) {
+  ARK_ASSIGN(std::optional<std::string> undo, RevertDisks(call, guest, moment));
   ARK_TRY(InstallFiles(moment.definition, moment.state));
   ARK_TRY(Define(guest.connection, moment.definition));
   ARK_TRY(SaveDefinition(call.ark_dir(), moment.definition));
@@ -180,15 +232,14 @@ Status Revert(Invocation& call) {
   for (const Element& disk : ForeignDisksOf(moment.definition, ark_dir)) {
     Note(fmt::format("Disk {} is not in Ark, and stays as it is.", disk.Text("target/@dev")));
   }
-  if (guest.active || virDomainHasManagedSaveImage(guest.domain.get(), 0) == 1) {
-    ARK_TRY(call.Confirm(
-        fmt::format("reverting {} destroys what it holds in memory", Quote(guest.name))));
-  }
+  ARK_TRY(ConfirmLosses(call, guest, moment));
   ARK_TRY(SaveDefinition(ark_dir, guest.definition));
-  const Result<Names> undo = RollBack(call, guest, moment);
+  ARK_TRY(Stop(guest));
+  const Result<std::optional<std::string>> undo = RollBack(call, guest, moment);
   if (!undo) {
     return undo.error().While(fmt::format(
-        "domain {} is partly reverted; run this again before starting it", Quote(guest.name)));
+        "domain {} is stopped, and its revert is unfinished; run this again before starting it",
+        Quote(guest.name)));
   }
   const std::string doing =
       fmt::format("domain {} is reverted, but does not start", Quote(guest.name));
@@ -205,10 +256,9 @@ Status Revert(Invocation& call) {
                             {"memory", with_memory},
                             {"running", with_memory || guest.active},
                             {"undo", *undo}}),
-              fmt::format("Reverted {} to {}. {}\nIts disks' last state is kept as {}.", guest.name,
-                          FormatTime(moment.time),
+              fmt::format("Reverted {} to {}. {}{}", guest.name, FormatTime(moment.time),
                           with_memory ? "It runs on from its saved memory." : state,
-                          fmt::join(*undo, ", ")));
+                          *undo ? "\nTo undo it, revert to the snapshot " + **undo + "." : ""));
   return {};
 }
 

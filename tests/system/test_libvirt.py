@@ -10,15 +10,11 @@ import time
 import zlib
 from pathlib import Path
 
-import pytest
-
-from harness import MIB, run, wait_until
+from harness import MIB, PATIENCE, run, wait_until
 from virt.fixtures import host, site  # noqa: F401
-from virt.guests import ark_disk, bare, emulator_of, linux
+from virt.guests import STOCK, ark_disk, bare, emulator_of, linux
 
 # flake8: noqa: F811 (pytest finds a fixture by the name of a parameter)
-
-STOCK = "/usr/bin/qemu-system-x86_64"
 
 
 def file_disk(path, target, form):
@@ -62,6 +58,11 @@ def virsh_snapshot(host, domain, name, *flags, disks=("vda",)):
     memory = f"/var/lib/libvirt/qemu/snapshot/{time.monotonic_ns()}.mem"
     host.virsh("snapshot-create-as", domain, name, "--memspec", memory, *specs, *flags)
     return host.path(memory)
+
+
+def guest_writes(host, domain, fill):
+    host.virsh("qemu-monitor-command", "--hmp", domain, "qemu-io -d "
+               f'/machine/peripheral/virtio-disk0/virtio-backend "write -P {fill} 0 4k"')
 
 
 def make_qcow2_guest(host, name, *devices):
@@ -260,8 +261,7 @@ def test_listener_resumes_only_what_a_snapshot_paused_across_restarts(host):
     virsh_snapshot(host, "idle", "missed", "--live")
     assert host.state("idle").startswith("paused")
     host.virsh("resume", "idle")
-    host.virsh("qemu-monitor-command", "--hmp", "idle",
-               'qemu-io -d /machine/peripheral/virtio-disk0/virtio-backend "write -P 1 0 4k"')
+    guest_writes(host, "idle", 1)
     cluster.qemu_io(volume, "read -P 1 0 4k", read_only=True)
     virsh_snapshot(host, "idle", "waiting")
     host.kill_libvirtd()
@@ -299,8 +299,7 @@ def test_listener_resumes_only_what_a_snapshot_paused_across_restarts(host):
     assert host.state("idle") == "running"
 
 
-@pytest.mark.long
-def test_guest_is_resumed_while_the_stores_are_away_and_its_snapshot_follows(host):
+def test_guest_is_resumed_while_the_stores_are_away_and_its_snapshot_outlasts_it(host):
     cluster = host.cluster
     define_bare(host, "alone")
     host.virsh("start", "alone")
@@ -308,9 +307,89 @@ def test_guest_is_resumed_while_the_stores_are_away_and_its_snapshot_follows(hos
     try:
         virsh_snapshot(host, "alone", "late")
         host.await_state("alone", "running")
+        cluster.kill("libvirt")
+        host.virsh("destroy", "alone")
     finally:
         cluster.up()
     wait_until(lambda: "late" in snapshots(cluster, "alone"), "the snapshot")
+    wait_until(lambda: not list(cluster.dir.glob("libvirt/*.pin")), "the note to go")
+
+
+def test_snapshot_without_memory_is_taken_beside_an_older_one_of_its_name(host):
+    cluster = host.cluster
+    image = "/var/lib/libvirt/qemu/snapshot/outside"
+    host.run("qemu-img", "create", "-f", "qcow2", image, "1M")
+    [volume] = define_bare(host, "mixed", file_disk(image, "vdb", "qcow2"))
+    cluster.ark("snapshot", "create", f"{volume}@disks")
+    host.virsh("start", "mixed")
+    guest_writes(host, "mixed", 1)
+    host.virsh("snapshot-create-as", "mixed", "disks", "--disk-only",
+               "--diskspec", "vda,snapshot=manual", "--diskspec", "vdb,snapshot=external")
+    host.await_state("mixed", "running")
+    [(name, consistency)] = wait_until(lambda: snapshots(cluster, "mixed"), "the snapshot").items()
+    assert name.startswith("disks-") and consistency == "crash-consistent"
+    cluster.qemu_io(f"{volume}@disks", "read -P 0 0 4k")
+    cluster.qemu_io(f"{volume}@{name}", "read -P 1 0 4k")
+
+
+def test_revert_takes_all_disks_or_none_asks_before_any_loss_and_can_be_undone(host):
+    cluster = host.cluster
+    volumes = define_bare(host, "undone", disks=2)
+
+    def holds(fill):
+        for volume in volumes:
+            cluster.qemu_io(volume, f"read -P {fill} 0 4k", read_only=True)
+
+    cluster.ark("libvirt", "snapshot", "undone", "empty")
+    for volume in volumes:
+        cluster.qemu_io(volume, "write -P 1 0 4k")
+    # A writer that comes after the checks, as the guest is being stopped.
+    gate = host.path("/etc/libvirt/hooks/qemu.d/gate")
+    gate.write_text('#!/bin/sh\n[ "$2" = release ] || exit 0\n'
+                    'touch /run/stopped; while [ -e "$0" ]; do sleep 0.05; done\n')
+    gate.chmod(0o755)
+    try:
+        host.virsh("start", "undone", "--paused")
+        revert = cluster.spawn("libvirt", "revert", "undone", "empty", "--yes")
+        wait_until(host.path("/run/stopped").exists, "the guest to stop")
+        intruder = cluster.open(volumes[1])
+    finally:
+        gate.unlink()
+    with intruder:
+        assert "in use" in revert.communicate(timeout=PATIENCE)[1] and revert.returncode == 1
+    holds(1)
+
+    undo = cluster.json("libvirt", "revert", "undone", "empty")["undo"]
+    holds(0)
+    cluster.ark("libvirt", "revert", "undone", undo)
+    holds(1)
+
+    host.virsh("detach-disk", "undone", "vdb", "--config")
+    cluster.fails("libvirt", "revert", "undone", "empty", saying="no longer its disk.*--yes")
+    cluster.ark("policy", "set", volumes[0], "--keep", "none", "--yes")
+    cluster.fails("libvirt", "revert", "undone", "empty", saying="protection is off.*--yes")
+    holds(1)
+
+
+def test_copy_keeps_its_display_password_and_takes_no_endpoint_of_the_original(host):
+    cluster = host.cluster
+    define_bare(
+        host, "shy", "<graphics type='vnc' passwd='secret'><listen type='socket'/></graphics>",
+        """<interface type='server'><source address='127.0.0.1' port='5558'/>
+           <model type='virtio'/></interface>""",
+        "<serial type='dev'><source path='/dev/null'/></serial>")
+    cluster.ark("libvirt", "snapshot", "shy", "first")
+    # The newest state is then the hook's, from which libvirt withholds passwords.
+    host.virsh("start", "shy", "--paused")
+    host.virsh("destroy", "shy")
+    moment = time.time()
+    host.virsh("start", "shy", "--paused")
+    notes = cluster.ark("libvirt", "restore", f"shy@{moment:.6f}", "bold").stderr
+    assert "host's end of interface" in notes and "a device of the host" in notes
+    copy = host.xml("bold", "--security-info")
+    assert copy.find("devices/graphics").get("passwd") == "secret"
+    macs = [each.find("devices/interface/mac").attrib for each in (copy, host.xml("shy"))]
+    assert macs[0] == macs[1] and copy.find("devices/serial") is None
 
 
 def test_xml_nvram_and_tpm_come_back_from_the_stores_for_a_guest_with_an_awkward_name(host):

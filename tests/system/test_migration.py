@@ -9,7 +9,7 @@ import pytest
 
 from harness import MIB, PATIENCE, process_state, wait_until
 from virt.fixtures import host, site  # noqa: F401
-from virt.guests import ark_disk, emulator_of, linux
+from virt.guests import STOCK, ark_disk, emulator_of, linux
 from virt.host import Host
 
 # flake8: noqa: F811 (pytest finds a fixture by the name of a parameter)
@@ -36,9 +36,9 @@ def other(site):
 class Traveller:
     """A guest that never stops writing."""
 
-    def __init__(self, home, name, volume):
+    def __init__(self, home, name, volume, emulator=None):
         self.name, self.volume, self.cluster = name, volume, home.cluster
-        home.define(linux(home.folder, name, emulator_of(self.cluster, volume),
+        home.define(linux(home.folder, name, emulator or emulator_of(self.cluster, volume),
                           ark_disk(self.cluster, volume)))
         home.virsh("start", name)
         home.shell(name, WRITER + " until [ -e /count ]; do sleep 0.1; done")
@@ -103,6 +103,33 @@ def test_guest_migrates_there_and_back_while_filling_with_an_unbroken_timeline(h
     assert timeline["gaps"] == [] and len(timeline["ranges"]) == 1
     counts = [guest.logged(f"@{moment:.6f}") for moment in moments]
     assert counts == sorted(counts) and counts[0] < counts[-1]
+
+
+def test_source_carries_on_when_the_destination_dies_during_the_handover(host, other):
+    cluster = host.cluster
+    guest = Traveller(host, "back", cluster.create("4M"))
+    job = guest.migrate(host, other, slowly=True)
+    # The source lets go of its disk, and the destination is kept from taking it.
+    other.cluster.freeze("second")
+    try:
+        host.virsh("migrate-setspeed", "back", "10000")
+        wait_until(lambda: not guest.writers(), "the source to let go")
+        os.kill(other.qemu_pid("back"), signal.SIGKILL)
+    finally:
+        other.cluster.thaw("second")
+    assert not finish(job)
+    guest.assert_writes_on(host)
+    cluster.ark("sync", guest.volume)
+    assert cluster.json("timeline", guest.volume)["gaps"] == []
+
+
+def test_guest_migrates_there_and_back_through_the_gateways(host, other):
+    guest = Traveller(host, "slow", host.cluster.create("4M"), STOCK)
+    for source, target in (host, other), (other, host):
+        assert finish(guest.migrate(source, target))
+        guest.assert_writes_on(target)
+    host.cluster.ark("sync", guest.volume)
+    assert host.cluster.json("timeline", guest.volume)["gaps"] == []
 
 
 @pytest.mark.long

@@ -7,6 +7,7 @@ from xml.sax.saxutils import escape
 
 from harness import ROOT, run
 
+STOCK = "/usr/bin/qemu-system-x86_64"
 MODULES = ["virtio/virtio_ring", "virtio/virtio", "virtio/virtio_pci_legacy_dev",
            "virtio/virtio_pci_modern_dev", "virtio/virtio_pci", "block/virtio_blk",
            "char/virtio_console"]

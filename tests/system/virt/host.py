@@ -67,8 +67,8 @@ class Host:
     def define(self, xml):
         self.virsh("define", "/dev/stdin", input=xml)
 
-    def xml(self, domain):
-        return ElementTree.fromstring(self.virsh("dumpxml", domain).stdout)
+    def xml(self, domain, *flags):
+        return ElementTree.fromstring(self.virsh("dumpxml", domain, *flags).stdout)
 
     def state(self, domain):
         """Such as "running" or "paused (user)"; empty for a domain that is not here."""

@@ -11,6 +11,7 @@ base_dep = declare_dependency(
     'base',
     'buffer.cc',
     'clock.cc',
+    'cpus.cc',
     'crc32c.cc',
     'epoll_reactor.cc',
     'log.cc',

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "base/copy.h"
+#include "base/dial.h"
 #include "base/fd.h"
 #include "base/units.h"
 
@@ -235,6 +236,8 @@ class TcpListener final : public Listener {
 };
 
 }  // namespace
+
+Result<Fd> DialTcp(const std::string& address) { return Dial(address); }
 
 std::unique_ptr<Stream> TcpNetwork::Connect(const std::string& address) {
   return std::make_unique<TcpStream>(reactor_, Dial(address));

@@ -7,10 +7,13 @@
 #include <algorithm>
 #include <list>
 
+#include "base/cpus.h"
 #include "base/log.h"
+#include "base/tcp.h"
 #include "client/api/dispatcher.h"
 #include "client/api/scatter.h"
-#include "client/volume.h"
+#include "client/create_client.h"
+#include "client/transmit/threaded_network.h"
 
 static_assert(ARK_SECTOR_BYTES == ark::kSectorBytes && ARK_BLOCK_BYTES == ark::kBlockBytes);
 
@@ -60,6 +63,34 @@ Result<Options> LoadOptions(const Options* given) {
   if (!IsAllZero(bytes.subspan(known))) return UnknownOption();
   std::memcpy(&options, given, known);
   return options;
+}
+
+Result<std::unique_ptr<Network>> ChooseNetwork(Reactor& reactor,
+                                               const ark_client_options& options) {
+  const std::uint64_t threads = options.transmit_threads;
+  if (threads > ARK_TRANSMIT_THREADS_MAX) {
+    return Error(ErrorCode::kInvalid,
+                 fmt::format("{} transmission threads are too many; ask for at most {}", threads,
+                             int{ARK_TRANSMIT_THREADS_MAX}));
+  }
+  std::vector<unsigned> cpus;
+  if (options.transmit_cpus != nullptr) {
+    ARK_ASSIGN(cpus, ParseCpus(options.transmit_cpus));
+  }
+  if (threads > 0) return StartThreadedNetwork(reactor, static_cast<unsigned>(threads), cpus);
+  if (!cpus.empty()) {
+    return Error(ErrorCode::kInvalid, "CPUs are given for transmission threads, but no threads");
+  }
+  return std::unique_ptr<Network>(std::make_unique<TcpNetwork>(reactor));
+}
+
+Result<ark_client*> NewClient(const ark_client_options* given) {
+  ARK_ASSIGN(const ark_client_options options, LoadOptions(given));
+  ARK_ASSIGN(std::unique_ptr<EpollReactor> reactor, EpollReactor::Create());
+  ARK_ASSIGN(std::unique_ptr<Network> network, ChooseNetwork(*reactor, options));
+  const std::string directory = options.directory == nullptr ? DefaultArkDir() : options.directory;
+  std::unique_ptr<Client> client = CreateClient(*reactor, directory, std::move(network));
+  return new ark_client{.reactor = std::move(reactor), .client = std::move(client)};
 }
 
 Result<std::string> LoadName(const char* name) {
@@ -191,15 +222,11 @@ void ark_set_logger(ark_logger* logger) {
 }
 
 int ark_client_create(const ark_client_options* options, ark_client** client) {
-  *client = nullptr;
-  const ark::Result<ark_client_options> loaded = ark::LoadOptions(options);
-  if (!loaded) return -loaded.error().ToErrno();
-  auto reactor = ark::EpollReactor::Create();
-  if (!reactor) return -reactor.error().ToErrno();
-  auto inner = ark::Client::Create(
-      **reactor, loaded->directory == nullptr ? ark::DefaultArkDir() : loaded->directory);
-  *client = new ark_client{.reactor = std::move(*reactor), .client = std::move(inner)};
-  return 0;
+  const ark::Result<ark_client*> made = ark::NewClient(options);
+  *client = made.value_or(nullptr);
+  if (made) return 0;
+  ark::Log(ark::LogLevel::kError, "{}", made.error().message());
+  return -made.error().ToErrno();
 }
 
 void ark_client_destroy(ark_client* client) { delete client; }

@@ -6,13 +6,13 @@ api_library = static_library(
   'dispatcher.cc',
   'scatter.cc',
   include_directories: api_include,
-  dependencies: block_dep,
+  dependencies: [block_dep, transmit_dep],
 )
 
 libark = shared_library(
   'ark',
   link_whole: api_library,
-  dependencies: client_dep,
+  dependencies: [client_dep, transmit_dep],
   link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'libark.map',
   link_depends: 'libark.map',
   version: '1.0.0',

@@ -10,8 +10,8 @@
 #include "base/turnstile.h"
 #include "client/attach/throttle.h"
 #include "client/attach/writer.h"
+#include "client/create_client.h"
 #include "client/point/point_device.h"
-#include "client/volume.h"
 
 namespace ark {
 namespace {
@@ -27,7 +27,7 @@ constexpr Duration kSnapshotLimit = 75s;
 struct Shared {
   Reactor& reactor;
   std::string ark_dir;
-  TcpNetwork network;
+  std::unique_ptr<Network> network;
   std::optional<ClusterClient> cluster{};
 };
 
@@ -176,8 +176,8 @@ class OpenVolume final : public Volume {
 
 class AgentClient final : public Client {
  public:
-  AgentClient(Reactor& reactor, const std::string& ark_dir)
-      : shared_{.reactor = reactor, .ark_dir = ark_dir, .network = TcpNetwork(reactor)} {}
+  AgentClient(Reactor& reactor, const std::string& ark_dir, std::unique_ptr<Network> network)
+      : shared_{.reactor = reactor, .ark_dir = ark_dir, .network = std::move(network)} {}
 
   Task<Result<std::unique_ptr<Volume>>> Open(std::string name, OpenOptions options) override {
     // Here rather than in the agent, so that a time of day is in the caller's zone.
@@ -258,7 +258,7 @@ class AgentClient final : public Client {
     PointOptions point_options{.relocate = [this, point] { return Resolve(point); }};
     if (options.stall_limit != Duration()) point_options.stall_limit = options.stall_limit;
     ARK_CO_ASSIGN(std::unique_ptr<BlockDevice> device,
-                  co_await OpenPoint(shared_.reactor, shared_.network, std::move(resolved),
+                  co_await OpenPoint(shared_.reactor, *shared_.network, std::move(resolved),
                                      std::move(point_options)));
     co_return std::unique_ptr<Volume>(
         std::make_unique<OpenVolume>(shared_, std::move(name), std::move(device), time));
@@ -269,7 +269,7 @@ class AgentClient final : public Client {
     if (shared_.cluster) {
       shared_.cluster->OfferMap(std::move(map));
     } else {
-      shared_.cluster.emplace(shared_.reactor, shared_.network, std::move(map), [this] {
+      shared_.cluster.emplace(shared_.reactor, *shared_.network, std::move(map), [this] {
         if (!fetching_.running()) fetching_ = FetchMap();
       });
     }
@@ -300,7 +300,12 @@ std::string DefaultArkDir() {
 }
 
 std::unique_ptr<Client> Client::Create(Reactor& reactor, const std::string& ark_dir) {
-  return std::make_unique<AgentClient>(reactor, ark_dir);
+  return CreateClient(reactor, ark_dir, std::make_unique<TcpNetwork>(reactor));
+}
+
+std::unique_ptr<Client> CreateClient(Reactor& reactor, const std::string& ark_dir,
+                                     std::unique_ptr<Network> network) {
+  return std::make_unique<AgentClient>(reactor, ark_dir, std::move(network));
 }
 
 }  // namespace ark

@@ -19,6 +19,8 @@
 typedef struct Options {
   void* reserved;  // fio takes an offset of 0 to mean "no field".
   char* volume;
+  unsigned int transmit_threads;
+  char* transmit_cpus;
 } Options;
 
 typedef struct Job {
@@ -42,6 +44,20 @@ static struct fio_option options[] = {
      .help = "VOLUME or VOLUME@WHEN; $jobnum stands for the job's number under numjobs",
      .category = FIO_OPT_C_ENGINE,
      .group = FIO_OPT_G_INVALID},
+    {.name = "transmit_threads",
+     .lname = "Ark transmission threads",
+     .type = FIO_OPT_INT,
+     .off1 = offsetof(Options, transmit_threads),
+     .help = "Threads that send and receive for each job; with 0 the job does it",
+     .category = FIO_OPT_C_ENGINE,
+     .group = FIO_OPT_G_INVALID},
+    {.name = "transmit_cpus",
+     .lname = "Ark transmission CPUs",
+     .type = FIO_OPT_STR_STORE,
+     .off1 = offsetof(Options, transmit_cpus),
+     .help = "Pins those threads to these CPUs in turn, as in 2,4-7",
+     .category = FIO_OPT_C_ENGINE,
+     .group = FIO_OPT_G_INVALID},
     {.name = NULL},
 };
 
@@ -53,7 +69,8 @@ static int fail(struct thread_data* td, int result, const char* message) {
 
 static int open_volume(struct thread_data* td, Job* job, uint64_t flags) {
   static const char variable[] = "$jobnum";
-  const char* name = ((Options*)td->eo)->volume;
+  const Options* given = td->eo;
+  const char* name = given->volume;
   if (name == NULL) return fail(td, -EINVAL, "name the volume with --volume=NAME");
   char numbered[PATH_MAX];
   const char* number = strstr(name, variable);
@@ -62,7 +79,10 @@ static int open_volume(struct thread_data* td, Job* job, uint64_t flags) {
                    td->subjob_number, number + strlen(variable));
     name = numbered;
   }
-  int result = ark_client_create(NULL, &job->client);
+  const ark_client_options threads = {.struct_size = sizeof threads,
+                                      .transmit_threads = given->transmit_threads,
+                                      .transmit_cpus = given->transmit_cpus};
+  int result = ark_client_create(&threads, &job->client);
   if (result < 0) return fail(td, result, "cannot create a client");
   const ark_open_options how = {.struct_size = sizeof how, .flags = flags};
   result = ark_open(job->client, name, &how, &job->volume, NULL, NULL);

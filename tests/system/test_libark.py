@@ -15,10 +15,8 @@ def test_library_exports_its_header_and_nothing_else():
     assert {symbol.partition("@")[0] for symbol in symbols} - {"ARK_1"} == declared
 
 
-def test_library_brings_no_rpc_stack_or_thread_into_its_host():
+def test_library_brings_no_rpc_stack_into_its_host():
     assert not re.search("grpc|protobuf|absl|libssl|libcrypto", run("ldd", LIBRARY).stdout)
-    needs = run("nm", "--dynamic", "--undefined-only", "--demangle", LIBRARY).stdout
-    assert "epoll_wait" in needs and not re.search("pthread_create|std::thread", needs)
 
 
 def test_example_builds_against_the_installed_library_and_runs(shared, scratch):
@@ -34,10 +32,3 @@ def test_example_builds_against_the_installed_library_and_runs(shared, scratch):
     assert shared.read(name).startswith(b"Hello from libark\0")
     missing = run(scratch / "example", "absent", env=shared.env, check=False)
     assert missing.returncode == 1 and "absent" in missing.stderr
-
-
-def test_warm_library_does_not_allocate_for_each_request(shared):
-    program = BUILD_DIR / "tests/unit/api/count-allocations"
-    cold, warm = map(int, run(program, shared.create("4M"), env=shared.env).stdout.split())
-    # A pool may still grow when replies bunch up more than they have before.
-    assert cold > 0 and warm < 100

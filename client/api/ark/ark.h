@@ -11,8 +11,9 @@
  *     describes. Other requests progress meanwhile, but their callbacks wait for ark_poll().
  * Memory that a request fills must stay valid until it ends. Everything else is copied by the call.
  *
- * Threads. The library starts none. A client and its volumes are used by one thread at a time,
- * which may change, and do not survive fork(). Separate clients share nothing.
+ * Threads. A client and its volumes are used by one thread at a time, which may change with every
+ * call, and do not survive fork(). Separate clients share nothing. The library starts no thread
+ * unless `transmit_threads` asks for some, and those never call back or touch the caller's memory.
  *
  * Compatibility. Functions and flags are only ever added. Option structs start with their size and
  * grow at the end, with zero as every default; an option that this version does not know is
@@ -37,7 +38,8 @@ enum {
   /* The unit of allocation. Writes aligned to it are the fastest. */
   ARK_BLOCK_BYTES = 4096,
   /* The most that one read or write may carry. */
-  ARK_TRANSFER_BYTES_MAX = 64 << 20
+  ARK_TRANSFER_BYTES_MAX = 64 << 20,
+  ARK_TRANSMIT_THREADS_MAX = 64
 };
 
 typedef struct ark_client ark_client;
@@ -65,14 +67,24 @@ typedef struct ark_client_options {
   size_t struct_size;
   /* The cluster's folder. NULL means $ARK_DIR, or its default. */
   const char* directory;
+  /*
+   * Threads that send and receive for the client, each for some of the servers. Writes are still
+   * numbered and ordered in the calls. With 0, the calls do it all.
+   */
+  uint64_t transmit_threads;
+  /* Pins those threads to these CPUs in turn, as in "2,4-7". NULL leaves them the caller's. */
+  const char* transmit_cpus;
 } ark_client_options;
 
-/* Contacts nobody yet. `options` may be NULL. Returns 0 or a negative errno. */
+/*
+ * Contacts nobody yet. `options` may be NULL. Returns 0 or a negative errno, whose cause goes to
+ * the logger.
+ */
 int ark_client_create(const ark_client_options* options, ark_client** client);
 
 /*
- * Never blocks. Abandons unfinished requests without calling back, and frees the volumes that are
- * still open as a crash would: close writers first. NULL is ignored.
+ * Waits for no server. Abandons unfinished requests without calling back, and frees the volumes
+ * that are still open as a crash would: close writers first. NULL is ignored.
  */
 void ark_client_destroy(ark_client* client);
 

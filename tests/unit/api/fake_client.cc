@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "client/create_client.h"
+
 namespace ark {
 namespace {
 
@@ -153,7 +155,8 @@ FakeCluster& FakeCluster::Get() {
 
 std::string DefaultArkDir() { return "default"; }
 
-std::unique_ptr<Client> Client::Create(Reactor& reactor, const std::string& ark_dir) {
+std::unique_ptr<Client> CreateClient(Reactor& reactor, const std::string& ark_dir,
+                                     std::unique_ptr<Network> /*network*/) {
   FakeCluster::Get().directory = ark_dir;
   return std::make_unique<FakeClient>(reactor);
 }

@@ -9,7 +9,7 @@
 
 namespace ark {
 
-// What Client::Create() connects to in a program that links fake_client.cc in place of the client.
+// What CreateClient() connects to in a program that links fake_client.cc in place of the client.
 // Sectors of zeros are holes, and reads deliver their sectors last to first.
 struct FakeCluster {
   static FakeCluster& Get();

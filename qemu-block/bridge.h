@@ -1,9 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0-or-later
 
-// Runs one libark client in an AioContext.
+// Joins one disk to a libark client, and runs that client in the disk's AioContext.
 //
-// QEMU calls a driver from its main loop and from an iothread, so the client is used only between
-// bridge_lock() and a call that unlocks. Coroutines are woken without the lock.
+// The first disks of a process have a client each, so that their iothreads never meet. Later ones
+// share those, which bounds the connections and descriptors however many disks there are.
+//
+// Requests come from the main loop and from any number of iothreads, so a client is used only
+// between a call that locks and one that unlocks. The lock is never held while waiting for a server
+// or while waking a coroutine. Bridges are made and freed under QEMU's big lock.
 #pragma once
 
 // clang-format off
@@ -17,18 +21,20 @@ typedef struct Bridge Bridge;
 // The context of a request whose callback is bridge_on_done.
 typedef struct Request {
   Bridge* bridge;
-  Coroutine* coroutine;
+  Coroutine* coroutine;  // NULL if the caller blocks.
+  bool busy;
   int result;
   Error* error;
   QSIMPLEQ_ENTRY(Request) next;
 } Request;
 
-// `directory` may be NULL. Returns NULL on failure.
-Bridge* bridge_new(const char* directory, Error** errp);
-// Requires a detached bridge. Frees the client and its volumes.
-void bridge_free(Bridge* bridge);
+// Returns NULL on failure.
+Bridge* bridge_new(const ark_client_options* options, Error** errp);
+// Requires a detached bridge. Also frees its volume, if any, which must not be active.
+void bridge_free(Bridge* bridge, ark_volume* volume);
 
-void bridge_attach(Bridge* bridge, AioContext* context);
+// With `poll`, the context does not sleep during a lone request while such requests are quick.
+void bridge_attach(Bridge* bridge, AioContext* context, bool poll);
 void bridge_detach(Bridge* bridge);
 
 // Requests made between these leave together. They nest.
@@ -37,13 +43,21 @@ void bridge_end_batch(Bridge* bridge);
 
 ark_client* bridge_lock(Bridge* bridge);
 void bridge_unlock(Bridge* bridge);
-// Unlocks after a blocking request, and passes on its result.
-int bridge_unlock_with(Bridge* bridge, int result, Error** errp);
-// Under the lock, runs the client until a callback has cleared `*busy` or the time is up.
-void bridge_wait(Bridge* bridge, const bool* busy, int64_t limit_ns);
 
 // A coroutine calls bridge_co_begin(), which locks; makes one request with bridge_on_done and
 // `request`; and calls bridge_co_finish(), which unlocks, yields and returns the request's result.
 void coroutine_fn bridge_co_begin(Bridge* bridge, Request* request);
 ark_callback bridge_on_done;
 int coroutine_fn bridge_co_finish(Request* request, Error** errp);
+// The same, but the second blocks its thread and runs none of QEMU's events.
+ark_client* bridge_begin(Bridge* bridge, Request* request);
+int bridge_finish(Request* request, Error** errp);
+
+// Blocks for at most `limit_ns`, and then gives an earlier answer or -EIO.
+int64_t bridge_allocated(Bridge* bridge, ark_volume* volume, int64_t limit_ns);
+
+// For a process that is exiting. The first starts to deactivate the volume, and the second waits
+// for that until `deadline` on get_clock(). The client stays locked for good, so that no iothread
+// fails a guest's write on the way out.
+void bridge_begin_seal(Bridge* bridge, ark_volume* volume);
+void bridge_finish_seal(Bridge* bridge, int64_t deadline);

@@ -10,6 +10,7 @@ typedef struct Disk {
   char* name;  // VOLUME or VOLUME@WHEN.
   bool is_point;
   bool has_own_directory;
+  bool poll;
   char* nbd_uri;  // If it was opened as an export of the gateway.
   Bridge* bridge;
   ark_volume* volume;
@@ -19,10 +20,6 @@ typedef struct Disk {
   QLIST_ENTRY(Disk) next;
 
   int last_failure;  // Atomic.
-  // Under the bridge's lock.
-  bool measuring;
-  bool measured;
-  uint64_t allocated_bytes;
 } Disk;
 
 int coroutine_fn disk_co_preadv(BlockDriverState* bs, int64_t offset, int64_t bytes,

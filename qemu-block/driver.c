@@ -18,6 +18,9 @@ static QemuOptsList open_options = {
              {"dir", QEMU_OPT_STRING, "The cluster's folder, instead of $ARK_DIR"},
              {"bulk", QEMU_OPT_BOOL, "Make writes wait for the history instead of leaving a gap"},
              {"stall-limit", QEMU_OPT_NUMBER, "Seconds to wait for servers before failing IO"},
+             {"transmit-threads", QEMU_OPT_NUMBER, "Threads that send and receive for the disk"},
+             {"transmit-cpus", QEMU_OPT_STRING, "Pin those threads to these CPUs in turn"},
+             {"poll", QEMU_OPT_BOOL, "Stay awake for a lone request while those are quick"},
              {NULL}},
 };
 
@@ -46,17 +49,24 @@ static void disk_parse_filename(const char* filename, QDict* options, Error** er
 
 static bool is_qemu_img(void) { return strcmp(program_invocation_short_name, "qemu-img") == 0; }
 
+static bool is_tool(void) {
+  static const char* const tools[] = {"qemu-img", "qemu-io", "qemu-nbd", "qemu-storage-daemon",
+                                      NULL};
+  return g_strv_contains(tools, program_invocation_short_name);
+}
+
 static bool wants_to_write(int flags) {
   return (flags & (BDRV_O_RDWR | BDRV_O_INACTIVE)) == BDRV_O_RDWR;
 }
 
 static int set_writer(Disk* disk, bool writer, Error** errp) {
   if (disk->is_writer == writer) return 0;
-  bridge_lock(disk->bridge);
-  const int result =
-      writer ? ark_activate(disk->volume, NULL, NULL) : ark_deactivate(disk->volume, NULL, NULL);
+  Request request;
+  bridge_begin(disk->bridge, &request);
+  (writer ? ark_activate : ark_deactivate)(disk->volume, bridge_on_done, &request);
+  const int result = bridge_finish(&request, errp);
   disk->is_writer = writer && result == 0;
-  return bridge_unlock_with(disk->bridge, result, errp);
+  return result;
 }
 
 // Trouble with the history must not fail a migration or a shutdown: the data is safe, and the agent
@@ -97,15 +107,29 @@ static int open_volume(BlockDriverState* bs, QemuOpts* opts, Error** errp) {
   if (disk->is_point && bdrv_apply_auto_read_only(bs, NULL, NULL) < 0) {
     return refuse_to_write_point(disk, errp);
   }
+  disk->poll = qemu_opt_get_bool(opts, "poll", true);
   disk->has_own_directory = qemu_opt_get(opts, "dir") != NULL;
-  disk->bridge = bridge_new(qemu_opt_get(opts, "dir"), errp);
+  const ark_client_options client = {
+      .struct_size = sizeof client,
+      .directory = qemu_opt_get(opts, "dir"),
+      .transmit_threads = qemu_opt_get_number(opts, "transmit-threads", 0),
+      .transmit_cpus = qemu_opt_get(opts, "transmit-cpus")};
+  disk->bridge = bridge_new(&client, errp);
   if (disk->bridge == NULL) return -EIO;
 
   const ark_open_options options = options_for(opts, bs->open_flags);
-  const int result =
-      ark_open(bridge_lock(disk->bridge), disk->name, &options, &disk->volume, NULL, NULL);
+  Request request;
+  ark_open(bridge_begin(disk->bridge, &request), disk->name, &options, &disk->volume,
+           bridge_on_done, &request);
   disk->is_writer = wants_to_write(bs->open_flags);
-  return bridge_unlock_with(disk->bridge, result, errp);
+  return bridge_finish(&request, errp);
+}
+
+static void disk_attach(BlockDriverState* bs, AioContext* to) {
+  const Disk* disk = bs->opaque;
+  // In a system emulator the main loop takes the big lock at each turn, and the guest needs that.
+  const bool is_guests_loop = to == qemu_get_aio_context() && !is_tool();
+  bridge_attach(disk->bridge, to, disk->poll && !is_guests_loop);
 }
 
 static int disk_open(BlockDriverState* bs, QDict* options, int flags, Error** errp) {
@@ -115,14 +139,14 @@ static int disk_open(BlockDriverState* bs, QDict* options, int flags, Error** er
       qemu_opts_absorb_qdict(opts, options, errp) ? open_volume(bs, opts, errp) : -EINVAL;
   qemu_opts_del(opts);
   if (result < 0) {
-    if (disk->bridge != NULL) bridge_free(disk->bridge);
+    if (disk->bridge != NULL) bridge_free(disk->bridge, NULL);
     g_free(disk->name);
     return result;
   }
   bs->supported_write_flags = BDRV_REQ_FUA;
   bs->supported_zero_flags = BDRV_REQ_FUA | BDRV_REQ_MAY_UNMAP | BDRV_REQ_NO_FALLBACK;
   bs->supported_truncate_flags = BDRV_REQ_ZERO_WRITE;
-  bridge_attach(disk->bridge, bdrv_get_aio_context(bs));
+  disk_attach(bs, bdrv_get_aio_context(bs));
   disk->opener = getpid();
   QLIST_INSERT_HEAD(&open_disks, disk, next);
   return 0;
@@ -133,24 +157,19 @@ static void disk_close(BlockDriverState* bs) {
   QLIST_REMOVE(disk, next);
   bridge_detach(disk->bridge);
   stop_writing(disk);
-  bridge_free(disk->bridge);
+  bridge_free(disk->bridge, disk->volume);
   g_free(disk->name);
   g_free(disk->nbd_uri);
 }
-
-static void on_sealed(void* busy, int result, const char* message) { *(bool*)busy = false; }
 
 // QEMU's programs often exit without closing their disks, as after a mistake in a later option.
 static void seal_at_exit(void) {
   Disk* disk = NULL;
   QLIST_FOREACH(disk, &open_disks, next) {
-    if (!disk->is_writer || disk->opener != getpid()) continue;
-    bool busy = true;
-    // It stays locked, so that no iothread fails a guest's write on the way out.
-    bridge_lock(disk->bridge);
-    ark_deactivate(disk->volume, on_sealed, &busy);
-    bridge_wait(disk->bridge, &busy, kExitLimitNs);
+    if (disk->is_writer && disk->opener == getpid()) bridge_begin_seal(disk->bridge, disk->volume);
   }
+  const int64_t deadline = get_clock() + kExitLimitNs;
+  QLIST_FOREACH(disk, &open_disks, next) bridge_finish_seal(disk->bridge, deadline);
 }
 
 static int disk_reopen_prepare(BDRVReopenState* state, BlockReopenQueue* queue, Error** errp) {
@@ -191,11 +210,13 @@ static int coroutine_fn disk_co_create(BlockDriver* driver, const char* filename
     error_setg(errp, "an Ark volume holds a raw disk: use the format 'raw' and a size above 0");
     return -EINVAL;
   }
-  Bridge* bridge = bridge_new(NULL, errp);
+  const ark_client_options client = {.struct_size = sizeof client};
+  Bridge* bridge = bridge_new(&client, errp);
   if (bridge == NULL) return -EIO;
-  const int result = ark_create(bridge_lock(bridge), name, size, NULL, NULL);
-  bridge_unlock_with(bridge, result, errp);
-  bridge_free(bridge);
+  Request request;
+  ark_create(bridge_begin(bridge, &request), name, size, bridge_on_done, &request);
+  const int result = bridge_finish(&request, errp);
+  bridge_free(bridge, NULL);
   if (result == -EEXIST) error_append_hint(errp, "To overwrite it, use 'qemu-img convert -n'.\n");
   return result;
 }
@@ -222,7 +243,6 @@ static char* disk_dirname(BlockDriverState* bs, Error** errp) {
 
 static Bridge* bridge_of(BlockDriverState* bs) { return ((Disk*)bs->opaque)->bridge; }
 static void disk_detach(BlockDriverState* bs) { bridge_detach(bridge_of(bs)); }
-static void disk_attach(BlockDriverState* bs, AioContext* to) { bridge_attach(bridge_of(bs), to); }
 static void disk_plug(BlockDriverState* bs) { bridge_begin_batch(bridge_of(bs)); }
 static void disk_unplug(BlockDriverState* bs) { bridge_end_batch(bridge_of(bs)); }
 

@@ -99,23 +99,9 @@ int64_t disk_getlength(BlockDriverState* bs) {
   return (int64_t)size;
 }
 
-static void on_measured(void* context, int result, const char* message) {
-  Disk* disk = context;
-  disk->measuring = false;
-  disk->measured = result == 0;
-}
-
 int64_t disk_get_allocated(BlockDriverState* bs) {
   Disk* disk = bs->opaque;
-  bridge_lock(disk->bridge);
-  if (!disk->measuring) {
-    disk->measuring = true;
-    ark_allocated(disk->volume, &disk->allocated_bytes, on_measured, disk);
-    bridge_wait(disk->bridge, &disk->measuring, MEASURE_LIMIT_NS);
-  }
-  const int64_t bytes = disk->measured ? (int64_t)disk->allocated_bytes : -EIO;
-  bridge_unlock(disk->bridge);
-  return bytes;
+  return bridge_allocated(disk->bridge, disk->volume, MEASURE_LIMIT_NS);
 }
 
 void disk_refresh_limits(BlockDriverState* bs, Error** errp) {

@@ -12,17 +12,19 @@ static int report(int result, Error* error) {
 static int create_snapshot(BlockDriverState* bs, QEMUSnapshotInfo* snapshot) {
   Disk* disk = bs->opaque;
   Error* error = NULL;
-  const int result =
-      ark_create_snapshot(bridge_lock(disk->bridge), disk->name, snapshot->name, NULL, NULL);
-  bridge_unlock_with(disk->bridge, result, &error);
+  Request request;
+  ark_create_snapshot(bridge_begin(disk->bridge, &request), disk->name, snapshot->name,
+                      bridge_on_done, &request);
+  const int result = bridge_finish(&request, &error);
   return report(result, error);
 }
 
 static int delete_snapshot(BlockDriverState* bs, const char* id, const char* name, Error** errp) {
   Disk* disk = bs->opaque;
-  const int result = ark_remove_snapshot(bridge_lock(disk->bridge), disk->name,
-                                         name != NULL ? name : id, NULL, NULL);
-  return bridge_unlock_with(disk->bridge, result, errp);
+  Request request;
+  ark_remove_snapshot(bridge_begin(disk->bridge, &request), disk->name, name != NULL ? name : id,
+                      bridge_on_done, &request);
+  return bridge_finish(&request, errp);
 }
 
 static int go_to_snapshot(BlockDriverState* bs, const char* id) {
@@ -41,9 +43,10 @@ static int list_snapshots(BlockDriverState* bs, QEMUSnapshotInfo** snapshots) {
     room = count;
     entries = g_renew(ark_entry, entries, room);
     Error* error = NULL;
-    const int result =
-        ark_list_snapshots(bridge_lock(disk->bridge), disk->name, entries, &count, NULL, NULL);
-    if (bridge_unlock_with(disk->bridge, result, &error) < 0) {
+    Request request;
+    ark_list_snapshots(bridge_begin(disk->bridge, &request), disk->name, entries, &count,
+                       bridge_on_done, &request);
+    if (bridge_finish(&request, &error) < 0) {
       // Any other error would make `qemu-img info` fail whenever the stores are away.
       warn_reportf_err(error, "cannot list the snapshots: ");
       return -ENOTSUP;

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstdlib>
 
+#include "base/recycler_limit.h"
 #include "base/result.h"
 #include "base/units.h"
 
@@ -29,9 +30,10 @@ struct Idle {
 struct Lists {
   std::array<Idle*, kClasses> heads;
   std::size_t idle_bytes;
+  std::size_t idle_bytes_max = kIdleBytesMax;
   bool closed;
 };
-thread_local Lists lists;
+constinit thread_local Lists lists{};
 
 struct Sweeper {
   Sweeper() = default;
@@ -51,6 +53,10 @@ std::size_t ClassOf(std::size_t bytes) {
 
 }  // namespace
 
+void LimitIdleMemory(std::size_t bytes) {
+  if (kIdleBytesMax > 0) lists.idle_bytes_max = bytes;
+}
+
 void* TakeMemory(std::size_t bytes) {
   const std::size_t size_class = ClassOf(bytes);
   const std::size_t rounded = std::size_t{1} << size_class;
@@ -66,7 +72,7 @@ void* TakeMemory(std::size_t bytes) {
 void ReturnMemory(void* memory, std::size_t bytes) noexcept {
   const std::size_t size_class = ClassOf(bytes);
   const std::size_t rounded = std::size_t{1} << size_class;
-  if (lists.closed || lists.idle_bytes + rounded > kIdleBytesMax) {
+  if (lists.closed || lists.idle_bytes + rounded > lists.idle_bytes_max) {
     std::free(memory);
     return;
   }

@@ -36,7 +36,7 @@ cli_sources = files(
   'timeline.cc',
   'volumes.cc',
 )
-cli_needs = [claims_dep, cli_frame_dep, client_dep]
+cli_needs = [claims_dep, cli_frame_dep, client_dep, tuning_dep]
 subdir('history')
 subdir('libvirt')
 subdir('operations')

@@ -1,6 +1,8 @@
 #include "chunk-server/daemon/daemon.h"
 
 #include <fmt/core.h>
+#include <malloc.h>
+#include <sys/prctl.h>
 
 #include <atomic>
 #include <charconv>
@@ -52,9 +54,12 @@ class ChunkDaemon {
       return Error(ErrorCode::kInvalid,
                    "--listen needs the address at which others reach this host");
     }
+    // Before a device is made, and again once its label has told the number of threads.
+    ARK_TRY(CheckMemory(options_.device.threads.value_or(1)));
     Result<Device> device = Device::Claim(options_.device);
     if (!device) return AboutDevice(device.error());
     device_.emplace(std::move(*device));
+    ARK_TRY(CheckMemory(device_->label().threads));
 
     Status joined = Join(*device_);
     // Never otherwise, so that --force does no harm if it is left on the command line.
@@ -86,6 +91,11 @@ class ChunkDaemon {
   }
 
  private:
+  Status CheckMemory(std::uint32_t threads) const {
+    const Status enough = CheckMemoryLimit(options_.memory_bytes, threads);
+    return enough ? enough : enough.error().While("--memory-limit");
+  }
+
   Error AboutDevice(const Error& error) const {
     std::string message =
         fmt::format("cannot use device '{}': {}", options_.device.path, error.message());
@@ -138,6 +148,9 @@ class ChunkDaemon {
       ServerThread::Options share{
           .share = label.Share(i), .format = label.formatted == 0, .spin = options_.spin};
       if (!options_.cpus.empty()) share.cpu = options_.cpus[i % options_.cpus.size()];
+      if (options_.memory_bytes != 0) {
+        share.memory = PlanMemory(options_.memory_bytes, label.threads, label.share_bytes);
+      }
       // The old port lets clients find the server without a new map.
       share.address = listen_.WithPort(listen_.port == 0 ? label.ports[i] : listen_.port + i);
       if (listen_.port == 0) share.fallback_address = listen_.WithPort(0);
@@ -187,6 +200,14 @@ class ChunkDaemon {
 }  // namespace
 
 void RunChunkDaemon(const ChunkOptions& options) {
+  // An arena for each thread, so that none waits for another's as its index grows.
+  mallopt(M_ARENA_MAX, 2 * kThreadsMax);
+  if (options.memory_bytes != 0) {
+    // Large buffers that are freed go back to the kernel at once, and no page is larger than asked.
+    mallopt(M_MMAP_THRESHOLD, 128 * kKiB);
+    mallopt(M_TRIM_THRESHOLD, kMiB);
+    prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0);
+  }
   ChunkDaemon daemon(options);
   // Starting can take for ever, and this thread has to notice a signal meanwhile.
   std::thread([&daemon] {

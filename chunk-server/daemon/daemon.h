@@ -18,6 +18,7 @@ struct ChunkOptions {
   std::string name;
   std::vector<unsigned> cpus;  // Dealt to the threads in turn.
   Duration spin{};
+  std::uint64_t memory_bytes = 0;  // Zero for no limit.
 };
 
 // Claims the device, joins the cluster, and serves until a signal or a refusal ends the process.

@@ -1,4 +1,3 @@
-#include <sched.h>
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
@@ -8,6 +7,7 @@
 #include "base/daemon.h"
 #include "base/text/quantities.h"
 #include "chunk-server/daemon/daemon.h"
+#include "chunk-server/daemon/tuning.h"
 
 namespace ark {
 namespace {
@@ -55,12 +55,15 @@ void AddOptions(CLI::App& app, ChunkOptions& options) {
       ->capture_default_str();
   app.add_option("--rack", options.rack, "The host's rack");
   app.add_option("--name", options.name, "What to call the device in reports");
-  app.add_option("--cpus", options.cpus, "Pin the threads to these CPUs, as N[,N...]")
-      ->delimiter(',')
-      ->check(CLI::Range(0, CPU_SETSIZE - 1));
-  AddParsed(app, "--poll", options.spin, ParseDuration,
+  AddParsed(app, "--cpus", options.cpus, ParseUsableCpus,
+            "Pin the threads to these CPUs in turn, as in 2,4-7")
+      ->type_name("LIST");
+  AddParsed(app, "--poll", options.spin, ParsePoll,
             "Poll for this long after each event instead of sleeping")
       ->type_name("DURATION");
+  AddParsed(app, "--memory-limit", options.memory_bytes, ParseSize,
+            "Stay inside this much memory, by holding less and by making requests wait")
+      ->type_name("SIZE");
 }
 
 }  // namespace

@@ -1,7 +1,13 @@
+tuning_dep = declare_dependency(
+  dependencies: text_dep,
+  link_with: static_library('tuning', 'tuning.cc', dependencies: text_dep),
+)
+
 device_dep = declare_dependency(
   dependencies: [engine_dep, text_dep, uring_dep],
   link_with: static_library(
     'device',
+    'admission.cc',
     'device.cc',
     'label.cc',
     'padding_disk.cc',
@@ -14,6 +20,6 @@ ark_chunk = executable(
   'daemon.cc',
   'main.cc',
   'server_thread.cc',
-  dependencies: [control_dep, daemon_dep, device_dep, replication_dep, dependency('CLI11')],
+  dependencies: [control_dep, daemon_dep, device_dep, replication_dep, tuning_dep, dependency('CLI11')],
   install: true,
 )

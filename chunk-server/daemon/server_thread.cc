@@ -5,11 +5,14 @@
 
 #include <random>
 
+#include "base/cpus.h"
 #include "base/log.h"
 #include "base/mailbox.h"
+#include "base/recycler_limit.h"
 #include "base/tcp.h"
 #include "base/text/quantities.h"
 #include "base/uring/uring_disk.h"
+#include "chunk-server/daemon/admission.h"
 #include "chunk-server/daemon/padding_disk.h"
 #include "proto/control/manager_link.h"
 
@@ -22,15 +25,6 @@ constexpr Duration kNewsDelay = 2ms;
 constexpr Duration kPortPatience = 2s;
 constexpr Duration kOldPortPatience = 200ms;
 constexpr Duration kPortRetryInterval = 10ms;
-
-Status PinTo(unsigned cpu) {
-  cpu_set_t set;
-  CPU_ZERO(&set);
-  CPU_SET(cpu, &set);
-  const int failure = pthread_setaffinity_np(pthread_self(), sizeof set, &set);
-  if (failure != 0) return Error::FromErrno(failure, fmt::format("pinning to CPU {}", cpu));
-  return {};
-}
 
 // Counted from the share's start.
 std::vector<ByteRange> UnwrittenIn(const DeviceFile& file, ByteRange share) {
@@ -60,7 +54,13 @@ class ServerThread::Parts {
       const std::uint64_t entropy = std::uniform_int_distribution<std::uint64_t>()(random);
       ARK_CO_TRY(co_await Engine::Format(reactor_, disk_, entropy));
     }
-    ARK_CO_ASSIGN(engine_, co_await Engine::Open(reactor_, disk_));
+    memory_ = options.memory;
+    if (memory_) {
+      LimitIdleMemory(memory_->idle_buffer_bytes);
+      admission_.emplace(reactor_, memory_->requests);
+    }
+    const std::uint64_t index_bytes = memory_ ? memory_->index_bytes : Engine::kNoMemoryLimit;
+    ARK_CO_ASSIGN(engine_, co_await Engine::Open(reactor_, disk_, index_bytes));
     ARK_CO_TRY(co_await Listen(options));
     const EngineCounts& counts = engine_->counts();
     Log(LogLevel::kInfo, "{}: {} of {} used; replayed {} log blocks in {}, dropped {}, mended {}",
@@ -85,6 +85,7 @@ class ServerThread::Parts {
       server_ = std::make_unique<ChunkServer>(reactor_, network_, *engine_, identity, [this] {
         if (!std::exchange(has_news_, true)) heartbeat_.Start(kNewsDelay);
       });
+      if (memory_) server_->LimitSettlingCopies(memory_->settling_copies);
       Beat();
     });
   }
@@ -100,7 +101,8 @@ class ServerThread::Parts {
  private:
   Task<Status> Listen(const Options& options) {
     const Network::AcceptHandler accept = [this](std::unique_ptr<Stream> stream) {
-      if (server_) server_->Accept(std::move(stream));
+      if (admission_) stream = admission_->Wrap(std::move(stream));
+      if (server_ && stream) server_->Accept(std::move(stream));
     };
     auto listener = network_.Listen(options.address, accept);
     const BootTime deadline =
@@ -136,6 +138,8 @@ class ServerThread::Parts {
   TcpNetwork network_;
   UringDisk device_;
   PaddingDisk disk_;
+  std::optional<MemoryPlan> memory_;
+  std::optional<Admission> admission_;
   std::unique_ptr<Engine> engine_;
   Timer heartbeat_;
   bool has_news_ = false;
@@ -151,7 +155,7 @@ ServerThread::ServerThread(const DeviceFile& file, Options options)
 
 void ServerThread::Run(const DeviceFile& file, const Options& options) {
   pthread_setname_np(pthread_self(), "ark-serve");
-  const Status pinned = options.cpu ? PinTo(*options.cpu) : Status();
+  const Status pinned = options.cpu ? PinThisThread(*options.cpu) : Status();
   const auto reactor = UringReactor::Create(options.spin);
   if (!pinned || !reactor) {
     recovered_.set_value(pinned ? reactor.error() : pinned.error());

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "base/uring/device_file.h"
+#include "chunk-server/daemon/tuning.h"
 #include "chunk-server/replication/chunk_server.h"
 
 namespace ark {
@@ -24,6 +25,7 @@ class ServerThread {
     std::optional<std::string> fallback_address{};
     std::optional<unsigned> cpu{};
     Duration spin{};
+    std::optional<MemoryPlan> memory{};
   };
   struct Offer {
     std::string address;

@@ -14,6 +14,9 @@ namespace ark {
 namespace engine {
 namespace {
 
+// Beyond the memory limit, for changes that free data but add pages, as in shards above 1 MiB.
+constexpr std::uint64_t kFreeingMemoryBytes = kMiB;
+
 // Calls visit(info, location) for each block in order; the location means something for kData only.
 template <typename Visit>
 void ForEachBlock(const Shard* shard, std::uint32_t first, std::uint32_t count, Visit visit) {
@@ -56,10 +59,11 @@ Status CheckMutation(const Mutation& mutation) {
 
 class LogEngine final : public Engine {
  public:
-  LogEngine(Loop& loop, Disk& disk, const Geometry& geometry)
+  LogEngine(Loop& loop, Disk& disk, const Geometry& geometry, std::uint64_t memory_bytes)
       : loop_(loop),
         disk_(disk),
         geometry_(geometry),
+        memory_bytes_(memory_bytes),
         allocator_(geometry.data_blocks),
         readers_(loop) {}
 
@@ -86,7 +90,9 @@ class LogEngine final : public Engine {
                                     std::size_t limit) const override {
     return index_.ListByHash(pool, hashes, after, limit);
   }
-  std::uint64_t capacity_bytes() const override { return geometry_.capacity_bytes; }
+  std::uint64_t capacity_bytes() const override {
+    return std::min(geometry_.capacity_bytes, memory_bytes_ / ShardIndex::kMemoryPerMiB * kMiB);
+  }
   std::uint64_t used_bytes() const override;
   const EngineCounts& counts() const override { return counts_; }
 
@@ -110,6 +116,7 @@ class LogEngine final : public Engine {
   Loop& loop_;
   Disk& disk_;
   const Geometry geometry_;
+  const std::uint64_t memory_bytes_;
   EngineCounts counts_;
   ShardIndex index_;
   Allocator allocator_;
@@ -124,7 +131,9 @@ class LogEngine final : public Engine {
 };
 
 Task<Status> LogEngine::Start() {
-  ARK_CO_ASSIGN(const Recovered recovered, co_await Recover(disk_, geometry_, index_, counts_));
+  const std::uint64_t memory_max = memory_bytes_ + kFreeingMemoryBytes;
+  ARK_CO_ASSIGN(const Recovered recovered,
+                co_await Recover(disk_, geometry_, index_, memory_max, counts_));
   bool consistent = true;
   index_.ForEach([&](const Shard& shard) {
     for (const Page& page : shard.pages) {
@@ -221,6 +230,12 @@ Status LogEngine::CheckSpace() const {
     return Error(ErrorCode::kNoSpace,
                  "the device can track no more shards; delete volumes or add a device");
   }
+  if (growth.memory_bytes > 0 &&
+      index_.memory_bytes() + static_cast<std::uint64_t>(growth.memory_bytes) >
+          memory_bytes_ + (frees ? kFreeingMemoryBytes : 0)) {
+    return Error(ErrorCode::kNoSpace,
+                 "the server is at its memory limit; raise it, delete volumes or add a device");
+  }
   return {};
 }
 
@@ -231,7 +246,11 @@ std::uint64_t LogEngine::used_bytes() const {
   const auto crowded = static_cast<std::uint64_t>(std::max(0.0, 2 * image_share - 1) *
                                                   static_cast<double>(geometry_.capacity_bytes));
   const std::uint64_t stored = index_.data_blocks() * kBlockBytes + index_.image_bytes();
-  return std::min(std::max(stored, crowded), geometry_.capacity_bytes);
+  // Likewise the memory limit.
+  const auto remembered = static_cast<std::uint64_t>(static_cast<double>(index_.memory_bytes()) /
+                                                     static_cast<double>(memory_bytes_) *
+                                                     static_cast<double>(capacity_bytes()));
+  return std::min(std::max({stored, crowded, remembered}), capacity_bytes());
 }
 
 void LogEngine::Reclaim() {
@@ -327,9 +346,10 @@ Task<Status> Engine::Format(Loop& loop, Disk& disk, std::uint64_t entropy) {
   co_return co_await engine::WriteSuperblock(disk, geometry, fresh);
 }
 
-Task<Result<std::unique_ptr<Engine>>> Engine::Open(Loop& loop, Disk& disk) {
+Task<Result<std::unique_ptr<Engine>>> Engine::Open(Loop& loop, Disk& disk,
+                                                   std::uint64_t memory_bytes) {
   ARK_CO_ASSIGN(const auto geometry, engine::Geometry::For(disk.size()));
-  auto opened = std::make_unique<engine::LogEngine>(loop, disk, geometry);
+  auto opened = std::make_unique<engine::LogEngine>(loop, disk, geometry, memory_bytes);
   ARK_CO_TRY(co_await opened->Start());
   co_return std::unique_ptr<Engine>(std::move(opened));
 }

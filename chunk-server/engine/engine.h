@@ -56,11 +56,15 @@ struct EngineCounts {
 // Used only on its loop's thread. Its tasks may be cancelled, which undoes nothing.
 class Engine {
  public:
+  static constexpr std::uint64_t kNoMemoryLimit = std::uint64_t{1} << 48;
+
   // Destroys whatever the disk held. Random `entropy` keeps guests from forging log blocks that a
   // later format would find.
   static Task<Status> Format(Loop& loop, Disk& disk, std::uint64_t entropy = 0);
-  // Recovers. Whatever it then shows is durable.
-  static Task<Result<std::unique_ptr<Engine>>> Open(Loop& loop, Disk& disk);
+  // Recovers. Whatever it then shows is durable. It is full when its shards take `memory_bytes`,
+  // if that comes first, and fails with kNoSpace if those on the disk take more.
+  static Task<Result<std::unique_ptr<Engine>>> Open(Loop& loop, Disk& disk,
+                                                    std::uint64_t memory_bytes = kNoMemoryLimit);
   virtual ~Engine() = default;
 
   // kNoSpace comes at once, with nothing changed. Freeing space works on a full disk.

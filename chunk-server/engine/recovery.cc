@@ -28,11 +28,12 @@ Task<std::vector<Buffer>> ReadBlocks(Disk& disk, std::uint64_t offset, std::size
 class Replay {
  public:
   Replay(Disk& disk, const Geometry& geometry, const Superblock& superblock, ShardIndex& index,
-         EngineCounts& counts)
+         std::uint64_t memory_max, EngineCounts& counts)
       : disk_(disk),
         geometry_(geometry),
         superblock_(superblock),
         index_(index),
+        memory_max_(memory_max),
         counts_(counts),
         proven_end_(superblock.durable_end),
         found_end_(superblock.start),
@@ -119,6 +120,11 @@ class Replay {
       replaced_.clear();
       index_.Apply(record_, replaced_);
     }
+    if (index_.memory_bytes() > memory_max_) {
+      return Error(ErrorCode::kNoSpace,
+                   "its data is intact, but needs more memory than the limit allows; raise the "
+                   "limit by 2.75 GiB for each TiB that it holds, or remove the limit");
+    }
     if (found.missing) {
       mending_.push_back(
           disk_.Write(geometry_.LogOffset(*found.missing, kept_end_), {&found.block, 1}));
@@ -179,6 +185,7 @@ class Replay {
   const Geometry geometry_;
   const Superblock superblock_;
   ShardIndex& index_;
+  const std::uint64_t memory_max_;
   EngineCounts& counts_;
 
   Position proven_end_;
@@ -222,7 +229,7 @@ Task<Status> WriteSuperblock(Disk& disk, Geometry geometry, Superblock superbloc
 }
 
 Task<Result<Recovered>> Recover(Disk& disk, Geometry geometry, ShardIndex& index,
-                                EngineCounts& counts) {
+                                std::uint64_t memory_max, EngineCounts& counts) {
   // A process that died may have left writes in the device's cache. What is read must be durable.
   ARK_CO_TRY(co_await disk.Sync());
   ARK_CO_ASSIGN(Superblock superblock, co_await ReadSuperblock(disk, geometry));
@@ -231,7 +238,7 @@ Task<Result<Recovered>> Recover(Disk& disk, Geometry geometry, ShardIndex& index
                     fmt::format("it was formatted with {} blocks and now has {}{}",
                                 superblock.disk_blocks, geometry.disk_blocks, kAdvice));
   }
-  Replay replay(disk, geometry, superblock, index, counts);
+  Replay replay(disk, geometry, superblock, index, memory_max, counts);
   ARK_CO_TRY(co_await replay.Run());
   ++superblock.serial;
   ++superblock.generation;

@@ -18,8 +18,9 @@ Task<Result<Superblock>> ReadSuperblock(Disk& disk, Geometry geometry);
 Task<Status> WriteSuperblock(Disk& disk, Geometry geometry, Superblock superblock);
 
 // Replays the log into an empty index, drops a torn tail, and leaves what it kept durable in both
-// copies. A crash in the middle does no harm.
+// copies. A crash in the middle does no harm, nor does stopping with kNoSpace when the index
+// outgrows `memory_max`.
 Task<Result<Recovered>> Recover(Disk& disk, Geometry geometry, ShardIndex& index,
-                                EngineCounts& counts);
+                                std::uint64_t memory_max, EngineCounts& counts);
 
 }  // namespace ark::engine

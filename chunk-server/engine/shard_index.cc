@@ -13,6 +13,21 @@ std::size_t ImageBytesOf(Mask data, Mask zero) {
   return (data | zero) == 0 ? 0 : EncodedPageBytes(data, zero);
 }
 
+// A shard is charged for its first pages from the start, so that zeroing 1 MiB never adds memory.
+constexpr std::uint32_t kPrepaidPages = 4;
+constexpr std::size_t kShardMemory = 608;
+
+constexpr std::size_t MemoryOf(std::uint32_t number, Mask data, Mask zero) {
+  constexpr std::size_t kHeapHeaderBytes = 16;
+  // The vector may be half empty.
+  const std::size_t slot = number < kPrepaidPages || (data | zero) == 0 ? 0 : 2 * sizeof(Page);
+  if (data == 0) return slot;
+  const std::size_t room = RoundUp(static_cast<std::uint64_t>(std::popcount(data)), kEntriesStep);
+  // The allocator has up to three bits for each block.
+  return slot + kHeapHeaderBytes + room * sizeof(Entry) + room * 3 / 8;
+}
+static_assert(kShardMemory + kPrepaidPages * MemoryOf(0, ~Mask{0}, 0) == ShardIndex::kMemoryPerMiB);
+
 Mask LowestOf(Mask mask) { return mask & (~mask + 1); }
 
 // The common case: data replaces data, and no entry moves.
@@ -93,7 +108,8 @@ std::vector<ShardInfo> ShardIndex::ListByHash(PoolId pool, HashRange hashes,
 ShardIndex::Growth ShardIndex::GrowthOf(const Record& record) const {
   const Shard* shard = Find(record.header.key);
   Growth growth;
-  if (shard == nullptr) growth.image_bytes = sizeof(RecordHeader);
+  if (shard == nullptr)
+    growth = {.image_bytes = sizeof(RecordHeader), .memory_bytes = kShardMemory};
   record.ForEachChange([&](const PageView& change, Mask changed) {
     const PageView old = shard != nullptr ? shard->PageAt(change.number) : PageView{};
     const Mask data = (old.data & ~changed) | change.data;
@@ -101,6 +117,8 @@ ShardIndex::Growth ShardIndex::GrowthOf(const Record& record) const {
     growth.data_blocks += std::popcount(data) - std::popcount(old.data);
     growth.image_bytes += static_cast<std::int64_t>(ImageBytesOf(data, zero)) -
                           static_cast<std::int64_t>(ImageBytesOf(old.data, old.zero));
+    growth.memory_bytes += static_cast<std::int64_t>(MemoryOf(change.number, data, zero)) -
+                           static_cast<std::int64_t>(MemoryOf(change.number, old.data, old.zero));
   });
   return growth;
 }
@@ -127,6 +145,7 @@ Shard& ShardIndex::FindOrCreate(ShardKey key) {
     by_key_.insert(shard);
     by_hash_.insert(shard);
     image_bytes_ += sizeof(RecordHeader);
+    memory_bytes_ += kShardMemory;
   }
   return shard;
 }
@@ -147,6 +166,8 @@ void ShardIndex::Change(Shard& shard, const PageView& change, Mask changed,
   }
   data_blocks_ = data_blocks_ + CountOf(data) - CountOf(page->data);
   image_bytes_ += ImageBytesOf(data, zero) - ImageBytesOf(page->data, page->zero);
+  memory_bytes_ +=
+      MemoryOf(page->number, data, zero) - MemoryOf(page->number, page->data, page->zero);
   shard.info.data_blocks += CountOf(data) - CountOf(page->data);
   shard.info.present_blocks += CountOf(data | zero) - CountOf(page->data | page->zero);
   page->data = data;
@@ -161,9 +182,11 @@ void ShardIndex::Remove(ShardKey key, Vector<Location>& replaced) {
   for (const Page& page : shard.pages) {
     for (const Entry& entry : page.view().entries()) replaced.push_back(entry.location);
     image_bytes_ -= ImageBytesOf(page.data, page.zero);
+    memory_bytes_ -= MemoryOf(page.number, page.data, page.zero);
   }
   data_blocks_ -= shard.info.data_blocks;
   image_bytes_ -= sizeof(RecordHeader);
+  memory_bytes_ -= kShardMemory;
   by_key_.erase(by_key_.iterator_to(shard));
   by_hash_.erase(by_hash_.iterator_to(shard));
   shards_.erase(found);

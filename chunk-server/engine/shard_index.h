@@ -47,7 +47,11 @@ class ShardIndex {
   struct Growth {
     std::int64_t data_blocks = 0;
     std::int64_t image_bytes = 0;
+    std::int64_t memory_bytes = 0;
   };
+
+  // What memory_bytes() counts for each full shard of 1 MiB.
+  static constexpr std::uint64_t kMemoryPerMiB = 2816;
 
   const Shard* Find(ShardKey key) const;
   // The first shard at or after `key`.
@@ -68,6 +72,8 @@ class ShardIndex {
   std::uint64_t data_blocks() const { return data_blocks_; }
   // The size of one kImage record for each shard.
   std::uint64_t image_bytes() const { return image_bytes_; }
+  // What the shards cost the server: here, in the allocator, and in listings while groups settle.
+  std::uint64_t memory_bytes() const { return memory_bytes_; }
 
  private:
   using HashOrder = std::tuple<PoolId, std::uint64_t, ShardKey>;
@@ -100,6 +106,7 @@ class ShardIndex {
   Tree<&Shard::by_hash, HashOrderOf> by_hash_;
   std::uint64_t data_blocks_ = 0;
   std::uint64_t image_bytes_ = 0;
+  std::uint64_t memory_bytes_ = 0;
 };
 
 }  // namespace ark::engine

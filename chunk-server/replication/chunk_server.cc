@@ -87,6 +87,10 @@ ChunkServer::ChunkServer(Loop& loop, Network& network, Engine& engine, Identity 
 
 ChunkServer::~ChunkServer() = default;
 
+void ChunkServer::LimitSettlingCopies(std::size_t copies) {
+  parts_->context.settling_copies_left = copies;
+}
+
 void ChunkServer::Accept(std::unique_ptr<Stream> stream) {
   parts_->connections.emplace_back(parts_->context, std::move(stream), parts_->service,
                                    parts_->reap);

@@ -28,6 +28,8 @@ class ChunkServer {
   ChunkServer& operator=(const ChunkServer&) = delete;
   ~ChunkServer();
 
+  // Otherwise each group that settles copies several shards at a time, whatever the others do.
+  void LimitSettlingCopies(std::size_t copies);
   void Accept(std::unique_ptr<Stream> stream);
   // Older revisions, and those from before this incarnation, are ignored.
   void SetState(std::shared_ptr<const ClusterState> state);

@@ -64,6 +64,8 @@ struct Context {
   std::map<ServerId, Peer> peers;  // Never erased from: terms refer to them.
   WaitQueue changed;               // The state has, or a group has begun to serve.
   Promises promises;
+  std::size_t settling_copies_left = SIZE_MAX;
+  WaitQueue settling_copy_ended{loop};
   std::uint64_t last_attempt = 0;
   std::uint64_t mended_blocks = 0;
   std::uint64_t lost_blocks = 0;

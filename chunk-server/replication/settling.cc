@@ -55,7 +55,27 @@ void AddDifferences(const Listing& a, const Listing& b, std::set<ShardKey>& keys
   for (const ShardInfo& shard : differing) keys.insert(shard.key);
 }
 
+// Takes one of the server's settling copies.
+class CopyTurn {
+ public:
+  explicit CopyTurn(Context& context) : context_(context) { --context.settling_copies_left; }
+  CopyTurn(const CopyTurn&) = delete;
+  CopyTurn& operator=(const CopyTurn&) = delete;
+  ~CopyTurn() {
+    ++context_.settling_copies_left;
+    context_.settling_copy_ended.WakeAll();
+  }
+
+ private:
+  Context& context_;
+};
+
 Task<Status> SettleShard(Term& term, const std::vector<Listing>& listings, ShardKey key) {
+  while (term.context.settling_copies_left == 0) {
+    co_await term.context.settling_copy_ended.Wait();
+    ARK_CO_TRY(term.Check());
+  }
+  const CopyTurn turn(term.context);
   ShardInfo best = term.context.local.Find(key);
   Term::Member* holder = nullptr;
   for (std::size_t i = 0; i < listings.size(); ++i) {

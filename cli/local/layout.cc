@@ -7,7 +7,9 @@
 #include <fstream>
 #include <sstream>
 
+#include "base/cpus.h"
 #include "base/text/json.h"
+#include "base/text/quantities.h"
 #include "cli/local/installation.h"
 #include "restore/file_io.h"
 
@@ -67,8 +69,9 @@ Daemon NodeManager(const std::string& ark_dir, const NodeSettings& node) {
            fmt::format("{}:{}", node.address, node.manager_port)}};
 }
 
+// `threads` counts those of the chunk servers so far.
 Daemon ChunkServer(const std::string& ark_dir, const Layout& layout, const std::string& name,
-                   const AddedDevice& device) {
+                   const AddedDevice& device, std::size_t& threads) {
   Daemon daemon{
       ark_dir,
       name,
@@ -80,6 +83,17 @@ Daemon ChunkServer(const std::string& ark_dir, const Layout& layout, const std::
   if (device.create_bytes != 0) {
     daemon.arguments.push_back(fmt::format("--create={}", device.create_bytes));
     if (layout.prefill) daemon.arguments.emplace_back("--prefill");
+  }
+  if (!layout.chunk_cpus.empty()) {
+    std::vector<unsigned> cpus(device.threads);
+    for (unsigned& cpu : cpus) cpu = layout.chunk_cpus[threads++ % layout.chunk_cpus.size()];
+    daemon.arguments.push_back("--cpus=" + FormatCpus(cpus));
+  }
+  if (layout.chunk_poll != Duration()) {
+    daemon.arguments.push_back("--poll=" + FormatDuration(layout.chunk_poll));
+  }
+  if (layout.chunk_memory_bytes != 0) {
+    daemon.arguments.push_back(fmt::format("--memory-limit={}", layout.chunk_memory_bytes));
   }
   if (layout.node && !layout.node->rack.empty())
     daemon.arguments.push_back("--rack=" + layout.node->rack);
@@ -176,6 +190,9 @@ std::string EncodeLayout(const Layout& layout) {
                        {"first_chunk_servers", layout.first_chunk_servers},
                        {"device_size", layout.device_bytes},
                        {"chunk_threads", layout.chunk_threads},
+                       {"chunk_cpus", FormatCpus(layout.chunk_cpus)},
+                       {"chunk_poll_ns", layout.chunk_poll.count()},
+                       {"chunk_memory", layout.chunk_memory_bytes},
                        {"prefill", layout.prefill},
                        {"store_size", layout.store_bytes},
                        {"store_paths", layout.store_paths},
@@ -205,6 +222,8 @@ Result<Layout> DecodeLayout(std::string_view text) {
                 .first_chunk_servers = number("first_chunk_servers"),
                 .device_bytes = number("device_size"),
                 .chunk_threads = number("chunk_threads"),
+                .chunk_poll = Duration(number("chunk_poll_ns")),
+                .chunk_memory_bytes = number("chunk_memory"),
                 .prefill = json["prefill"].IsTrue(),
                 .store_bytes = number("store_size")};
   for (const Json& path : json["store_paths"].Elements()) {
@@ -214,6 +233,11 @@ Result<Layout> DecodeLayout(std::string_view text) {
   for (const std::uint64_t count :
        {layout.chunk_servers, layout.first_chunk_servers, layout.chunk_threads}) {
     if (count == 0 || count > kLocalDaemonsOfRoleMax) return damaged;
+  }
+  if (const std::string text = Text(json["chunk_cpus"]); !text.empty()) {
+    auto cpus = ParseCpus(text);
+    if (!cpus) return damaged;
+    layout.chunk_cpus = std::move(*cpus);
   }
   DecodeAdditions(json, layout);
   return layout;
@@ -250,20 +274,22 @@ Status SaveLayout(const std::string& ark_dir, const Layout& layout) {
 
 std::vector<Daemon> DaemonsOf(const std::string& ark_dir, const Layout& layout) {
   std::vector<Daemon> daemons;
+  std::size_t threads = 0;
   if (!layout.node) {
     daemons = {Etcd(ark_dir), Manager(ark_dir, layout)};
     for (std::size_t index = 0; index < layout.chunk_servers; ++index) {
       const std::string name = NumberedName(layout, "chunk", index);
       daemons.push_back(ChunkServer(
           ark_dir, layout, name,
-          {fmt::format("{}/{}.img", ark_dir, name), layout.device_bytes, layout.chunk_threads}));
+          {fmt::format("{}/{}.img", ark_dir, name), layout.device_bytes, layout.chunk_threads},
+          threads));
     }
   } else if (!layout.node->etcd.empty()) {
     daemons.push_back(NodeManager(ark_dir, *layout.node));
   }
   for (std::size_t index = 0; index < layout.devices.size(); ++index) {
-    daemons.push_back(
-        ChunkServer(ark_dir, layout, NumberedName(layout, "device", index), layout.devices[index]));
+    daemons.push_back(ChunkServer(ark_dir, layout, NumberedName(layout, "device", index),
+                                  layout.devices[index], threads));
   }
   for (std::size_t index = 0; index < layout.store_paths.size(); ++index) {
     daemons.push_back(Store(ark_dir, layout, index));

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "base/clock.h"
 #include "base/result.h"
 #include "base/units.h"
 #include "cli/local/daemon.h"
@@ -38,6 +39,10 @@ struct Layout {
   std::uint64_t first_chunk_servers = 3;  // The default pool was made for this many.
   std::uint64_t device_bytes = 8 * kGiB;
   std::uint64_t chunk_threads = 1;
+  // These three apply to added devices too. The CPUs are dealt to all their threads in turn.
+  std::vector<unsigned> chunk_cpus{};
+  Duration chunk_poll{};
+  std::uint64_t chunk_memory_bytes = 0;  // Of each; zero for no limit.
   bool prefill = false;
   std::uint64_t store_bytes = 0;  // Zero for whatever the filesystem has.
   // One for each store: absolute, or inside the cluster's folder, which may so be moved.

@@ -4,8 +4,10 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <tuple>
 
 #include "base/text/quantities.h"
+#include "chunk-server/daemon/tuning.h"
 #include "cli/command.h"
 #include "cli/local/membership.h"
 #include "cli/local/supervisor.h"
@@ -44,6 +46,30 @@ Status ApplyDeviceOptions(Invocation& call, Layout& layout) {
   return {};
 }
 
+Status ApplyTuningOptions(Invocation& call, Layout& layout) {
+  const auto blame = [&call](std::string_view option, const Error& error) {
+    return call.WrongUsage(fmt::format("{}: {}", option, error.message()));
+  };
+  if (call.Has("--chunk-cpus")) {
+    const std::string& text = call.Text("--chunk-cpus");
+    auto cpus = text == "any" ? std::vector<unsigned>() : ParseUsableCpus(text);
+    if (!cpus) return blame("--chunk-cpus", cpus.error());
+    layout.chunk_cpus = std::move(*cpus);
+  }
+  if (call.Has("--chunk-poll")) {
+    const Result<Duration> poll = ParsePoll(call.Text("--chunk-poll"));
+    if (!poll) return blame("--chunk-poll", poll.error());
+    layout.chunk_poll = *poll;
+  }
+  if (call.Has("--chunk-memory")) {
+    ARK_ASSIGN(layout.chunk_memory_bytes, call.Size("--chunk-memory"));
+  }
+  std::uint64_t threads = layout.chunk_threads;
+  for (const AddedDevice& device : layout.devices) threads = std::max(threads, device.threads);
+  const Status enough = CheckMemoryLimit(layout.chunk_memory_bytes, threads);
+  return enough ? enough : blame("--chunk-memory", enough.error());
+}
+
 Status ApplyStoreOptions(Invocation& call, bool first, Layout& layout) {
   if (call.Has("--store-size")) {
     ARK_ASSIGN(layout.store_bytes, call.Size("--store-size"));
@@ -78,6 +104,7 @@ Status ApplyStoreOptions(Invocation& call, bool first, Layout& layout) {
 Result<Layout> ChooseLayout(Invocation& call, const std::optional<Layout>& old) {
   Layout layout = old.value_or(Layout{});
   ARK_TRY(ApplyDeviceOptions(call, layout));
+  ARK_TRY(ApplyTuningOptions(call, layout));
   ARK_TRY(ApplyStoreOptions(call, !old, layout));
   if (!old) layout.first_chunk_servers = layout.chunk_servers;
   return layout;
@@ -102,6 +129,10 @@ Status CheckNothingIsDropped(const std::string& ark_dir, const Layout& old, cons
                              ark_dir, old.chunk_threads));
   }
   if (old.device_bytes != next.device_bytes) Note("--device-size applies only to new devices.");
+  if (std::tie(old.chunk_cpus, old.chunk_poll, old.chunk_memory_bytes) !=
+      std::tie(next.chunk_cpus, next.chunk_poll, next.chunk_memory_bytes)) {
+    Note("--chunk-cpus, --chunk-poll and --chunk-memory apply when a chunk server next starts.");
+  }
   if (old.store_bytes != next.store_bytes) Note("--store-size applies when a store next starts.");
   return {};
 }
@@ -169,6 +200,9 @@ const CommandFamily kFamily(Section::kLocalCluster, [] {
         RepeatedOption("--store-path", "DIR",
                        "Where the stores' folders go; or, repeated, each store's own"),
         Option("--chunk-threads", "N", "Of each chunk server").Default("1"),
+        Option("--chunk-cpus", "LIST", "Pin their threads to these CPUs in turn: 2,4-7, or any"),
+        Option("--chunk-poll", "DURATION", "How long they poll before sleeping, such as 100us"),
+        Option("--chunk-memory", "SIZE", "The most memory that each may use; 0 for no limit"),
         Flag("--prefill", "Write new devices in full, which makes their first writes faster")}},
       {"down", "Stop the cluster and keep its data", Down}};
 });

@@ -96,6 +96,9 @@ TEST(LayoutFormat, MatchesItsGoldenTextAndRefusesOthers) {
   "first_chunk_servers": 3,
   "device_size": 8589934592,
   "chunk_threads": 1,
+  "chunk_cpus": "2,3",
+  "chunk_poll_ns": 50000,
+  "chunk_memory": 1073741824,
   "prefill": false,
   "store_size": 0,
   "store_paths": [
@@ -118,6 +121,9 @@ TEST(LayoutFormat, MatchesItsGoldenTextAndRefusesOthers) {
 }
 )";
   const Layout layout{.chunk_servers = 4,
+                      .chunk_cpus = {2, 3},
+                      .chunk_poll = 50us,
+                      .chunk_memory_bytes = kGiB,
                       .store_paths = {"store-1", "/backup/store-2"},
                       .devices = {{"/dev/nvme1n1", 0, 2}},
                       .retired = {"chunk-2"}};

@@ -6,6 +6,7 @@ test(
     'engine_test.cc',
     'format_test.cc',
     'heap.cc',
+    'memory_test.cc',
     'model_test.cc',
     'uring_test.cc',
     dependencies: [test_dep, fakes_dep, device_dep],

@@ -52,12 +52,14 @@ class Machine:
 class Guest(Machine):
     """Linux with VOLUME as /dev/vda, served by an iothread. The drive's name is "disk"."""
 
-    def __init__(self, cluster, volume, *options):
+    def __init__(self, cluster, volume, *options, drive="",
+                 device="virtio-blk-pci,drive=disk,iothread=io"):
         super().__init__(
             cluster,
             "-object", "iothread,id=io",
-            "-drive", f"file=ark://{volume},format=raw,if=none,id=disk,cache=none,discard=unmap",
-            "-device", "virtio-blk-pci,drive=disk,iothread=io",
+            "-drive",
+            f"file=ark://{volume},format=raw,if=none,id=disk,cache=none,discard=unmap{drive}",
+            "-device", device,
             *options, program=[ROOT / "tools/guest"],
         )
         if "-incoming" not in options:

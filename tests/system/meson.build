@@ -1,3 +1,5 @@
+subdir('programs')
+
 # pytest finds the test files, so a new one needs no entry here. Debian's Python comes first because
 # it is the one that has Debian's pytest.
 python = find_program('/usr/bin/python3', 'python3')

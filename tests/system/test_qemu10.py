@@ -1,5 +1,7 @@
-"""The block driver, built for and run in the tools of QEMU 10."""
+"""The block driver, built for and run in QEMU 10."""
 
+import hashlib
+import json
 import os
 import shutil
 import sys
@@ -7,10 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from guest import BARE, Guest
 from harness import BUILD_DIR, ROOT, run
-
-# They start the installed system emulator.
-NOT_THESE = ["never_writable", "no_exit_short", "absent_servers", "are_dispatched"]
+from probes import status_of
 
 
 def build_driver(qemu, folder):
@@ -28,8 +29,9 @@ def build_driver(qemu, folder):
         "-o", folder / "ark-qemu-driver.so")
 
 
-@pytest.mark.long
-def test_driver_passes_its_tests_in_qemu_10(scratch):
+@pytest.fixture
+def qemu10(scratch):
+    """The environment in which ark runs QEMU 10."""
     run(ROOT / "tools/fetch-deps", "qemu10", timeout=900)
     qemu = Path(run(ROOT / "tools/fetch-deps", "--path", "qemu10").stdout.strip())
     # A build folder that differs from ours only in the driver. ark looks beside its real self.
@@ -42,7 +44,45 @@ def test_driver_passes_its_tests_in_qemu_10(scratch):
     build_driver(qemu, scratch / "qemu-block")
     environment = {**os.environ, "ARK_PROGRAM": str(scratch / "cli/ark"),
                    "PATH": f"{qemu}/bin:{os.environ['PATH']}"}
-    assert " 10." in run("qemu-io", "--version", env=environment).stdout
+    for program in "qemu-io", BARE[0]:
+        assert " 10." in run(program, "--version", env=environment).stdout
+    return environment
+
+
+@pytest.mark.long
+def test_driver_passes_its_tests_in_qemu_10(qemu10):
     run(sys.executable, "-m", "pytest", "-q", "--tb=short", "--show-capture=no",
-        Path(__file__).with_name("test_qemu.py"), "-k", f"not ({' or '.join(NOT_THESE)})",
-        env=environment, timeout=900)
+        Path(__file__).with_name("test_qemu.py"), env=qemu10, timeout=900)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("transmit_threads", [0, 2])
+def test_guest_with_a_queue_in_each_iothread_reads_what_it_wrote(
+    qemu10, make_cluster, transmit_threads
+):
+    cluster = make_cluster(program=qemu10["ARK_PROGRAM"])
+    cluster.env["PATH"] = qemu10["PATH"]
+    cluster.up()
+    name, queues = cluster.create("12M"), ["io", "io1", "io2"]
+    device = {"driver": "virtio-blk-pci", "drive": "disk", "num-queues": len(queues),
+              "iothread-vq-mapping": [{"iothread": queue} for queue in queues]}
+    guest = Guest(
+        cluster, name, "-smp", len(queues),
+        "-object", "iothread,id=io1", "-object", "iothread,id=io2",
+        drive=f",file.transmit-threads={transmit_threads}", device=json.dumps(device),
+    )
+    # Each CPU has its own queue, on which two jobs write and read back 2 MiB each.
+    guest("for j in 0 1 2 3 4 5; do head -c 2097152 /dev/urandom >/tmp/$j; done")
+    guest("for j in 0 1 2 3 4 5; do (on=\"taskset -c $((j % 3))\";"
+          " $on dd if=/tmp/$j of=/dev/vda bs=4k seek=$((j * 512)) oflag=direct &&"
+          " $on dd if=/dev/vda bs=4k skip=$((j * 512)) count=512 iflag=direct | cmp - /tmp/$j"
+          ") & jobs=\"$jobs $!\"; done; for job in $jobs; do wait $job || exit 1; done")
+    digest = guest("cat /tmp/[0-5] | md5sum").split()[0]
+    for iothread in guest.qmp("query-iothreads"):
+        status = status_of(guest.process.pid, iothread["thread-id"])
+        assert int(status["voluntary_ctxt_switches"]) > 300, iothread
+    guest.quit()
+    cluster.ark("sync", name)
+    assert cluster.json("timeline", name)["gaps"] == []
+    for point in name, f"{name}@latest":
+        assert hashlib.md5(cluster.read(point)).hexdigest() == digest

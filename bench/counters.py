@@ -84,8 +84,11 @@ def measure(targets: list[FioTarget], folder: Path, seconds: float) -> list[dict
             ios, risen = count(target.command(workload, fio.timed(seconds)), "write", folder, trace)
             target.settle(time.time())
             writes = ios / target.copies(workload)
-            counts.append(Count(target.name, workload.name, {
-                key: max(value - fixed[key], 0) / writes for key, value in risen.items()}))
+            per_write = {key: max(value - fixed[key], 0) / writes for key, value in risen.items()}
+            if trace and per_write["system_calls"] < 0.9 * per_write["client_calls"]:
+                note(f"Other work on the machine spoiled the count of {target.name}'s system calls")
+                del per_write["system_calls"]
+            counts.append(Count(target.name, workload.name, per_write))
     print_table("For each write, over three replicas", ["Work", "", *COLUMNS.values()], [
         [each.workload, each.target, *(number(each.per_write.get(key)) for key in COLUMNS)]
         for each in sorted(counts, key=lambda each: each.workload)])

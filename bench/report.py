@@ -34,11 +34,11 @@ class Goal:
 
 
 def number(value: float | None) -> str:
-    """Three significant digits, and never an exponent."""
+    """A count in full, anything else to three significant digits, and never an exponent."""
     if value is None:
         return "-"
-    if isinstance(value, int) and value < 1000:
-        return str(value)
+    if isinstance(value, int):
+        return f"{value:,}"
     if abs(value) >= 100:
         return f"{float(f'{value:.3g}'):,.0f}"
     return f"{value:.1f}" if abs(value) >= 10 else f"{value:.2f}"

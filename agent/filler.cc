@@ -6,24 +6,18 @@
 #include <set>
 #include <thread>
 
+#include "agent/fill_crew.h"
 #include "base/epoll_reactor.h"
 #include "base/log.h"
 #include "base/mailbox.h"
-#include "base/tcp.h"
-#include "client/chunk/chunk_backend.h"
-#include "client/point/point_device.h"
-#include "client/restoring/fill.h"
 #include "proto/control/manager_client.h"
 #include "proto/history/history.h"
 
 namespace ark {
 namespace {
 
-// Each has some MiB in flight. The others wait their turn.
+// Each has up to 8 MiB in flight on each thread. The others wait their turn.
 constexpr std::size_t kFillsMax = 16;
-// After this a fill starts over, from where the stores are by then.
-constexpr Duration kStoreStallLimit = 3s;
-constexpr Duration kServerStallLimit = 30s;
 constexpr Duration kRetryDelay = 500ms;
 constexpr Duration kLastingRetryDelay = 10s;
 // A store needs the pin until it has heard of the new volume, to share the point with its history.
@@ -32,10 +26,18 @@ constexpr Duration kReleaseDelay = 2s;
 // from a command that died.
 constexpr Duration kOrphanAge = std::chrono::hours(1);
 
-std::vector<std::string> StoresOf(const v1::Catalog& catalog) {
+std::vector<v1::StoreRecord> StoresOf(const v1::Catalog& catalog) {
+  return {catalog.stores().begin(), catalog.stores().end()};
+}
+
+HistoryClient ClientOf(const std::vector<v1::StoreRecord>& stores) {
   std::vector<std::string> addresses;
-  for (const v1::StoreRecord& store : catalog.stores()) addresses.push_back(store.rpc_address());
-  return addresses;
+  std::vector<std::string> down;
+  for (const v1::StoreRecord& store : stores) {
+    addresses.push_back(store.rpc_address());
+    if (!store.up()) down.push_back(store.rpc_address());
+  }
+  return HistoryClient::Connect(addresses, down);
 }
 
 bool NeedsParent(const v1::VolumeRecord& volume) {
@@ -48,8 +50,8 @@ bool IsLasting(const Error& error) {
          error.code() == ErrorCode::kNoSpace;
 }
 
-// Calls to the manager and to the stores' control service block the thread, which delays only
-// fills.
+// Calls to the manager and to the stores' control service block the thread. That delays the start
+// and the end of fills, but not their data, which the crew moves.
 class FillerThread final : public Filler {
  public:
   FillerThread(ManagerClient& manager, std::string agent, std::unique_ptr<EpollReactor> reactor)
@@ -57,7 +59,7 @@ class FillerThread final : public Filler {
         agent_(std::move(agent)),
         reactor_(std::move(reactor)),
         mailbox_(*reactor_),
-        network_(*reactor_),
+        crew_(*reactor_, mailbox_),
         sweep_(*reactor_, [this] { Sweep(); }),
         thread_([this] { reactor_->RunUntil([this] { return stopping_; }); }) {}
   ~FillerThread() override {
@@ -89,12 +91,7 @@ class FillerThread final : public Filler {
     Result<ClusterMap> map = DecodeMap(catalog->map());
     if (!map) return;
     catalog_ = std::move(catalog);
-    if (cluster_) {
-      cluster_->OfferMap(std::move(*map));
-    } else {
-      // Newer maps arrive here unasked.
-      cluster_.emplace(*reactor_, network_, std::move(*map), [] {});
-    }
+    crew_.OfferMap(std::move(*map));
     std::map<std::uint64_t, Job> jobs;
     std::set<std::uint64_t> paused;
     std::size_t done = 0;
@@ -111,6 +108,7 @@ class FillerThread final : public Filler {
       }
     }
     jobs_ = std::move(jobs);
+    if (jobs_.empty()) crew_.Dismiss();
     if (std::exchange(restores_done_, done) != done || !sweep_.running()) {
       sweep_.Start(done > 0 ? kReleaseDelay : kOrphanAge);
     }
@@ -152,14 +150,7 @@ class FillerThread final : public Filler {
 
   Task<Status> Attempt(const v1::VolumeRecord& volume) {
     ARK_CO_ASSIGN(const PointDescriptor point, LocateParent(StoresOf(*catalog_), volume));
-    const PointOptions reading{.stall_limit = kStoreStallLimit};
-    ARK_CO_ASSIGN(const auto parent, co_await OpenPoint(*reactor_, network_, point, reading));
-    const auto own = OpenChunkVolume(*cluster_, {.volume = VolumeId(volume.id()),
-                                                 .size = volume.size(),
-                                                 .has_parent = true,
-                                                 .guest = false,
-                                                 .stall_limit = kServerStallLimit});
-    const auto progress = [this, &volume](std::uint64_t done, std::uint64_t total) {
+    const FillCrew::Progress progress = [this, &volume](std::uint64_t done, std::uint64_t total) {
       EditReport(volume, [&](v1::RestoreReport& report) {
         // A new attempt first passes over what the last one did.
         if (total == report.total_bytes() && done <= report.done_bytes()) return;
@@ -169,10 +160,12 @@ class FillerThread final : public Filler {
         report.clear_lasting();
       });
     };
-    const FillOptions options{.parent_size = volume.parent().size(),
-                              .bytes_per_second = volume.parent().fill_bytes_per_second(),
-                              .progress = progress};
-    ARK_CO_TRY(co_await FillFromParent(*reactor_, *own, *parent, options));
+    const FillOrder order{.point = point,
+                          .volume = VolumeId(volume.id()),
+                          .size = volume.size(),
+                          .parent_size = volume.parent().size(),
+                          .bytes_per_second = volume.parent().fill_bytes_per_second()};
+    ARK_CO_TRY(co_await crew_.Fill(order, progress));
 
     v1::UpdateVolumesRequest request;
     v1::VolumeChange& change = *request.add_changes();
@@ -196,7 +189,7 @@ class FillerThread final : public Filler {
       needed[volume.parent().pin()] |= NeedsParent(volume);
     }
     if (catalog.stores().empty()) return {};
-    return HistoryClient::Connect(StoresOf(catalog)).ReleaseParents([&](const std::string& pin) {
+    return ClientOf(StoresOf(catalog)).ReleaseParents([&](const std::string& pin) {
       const auto known = needed.find(pin);
       return known != needed.end() ? !known->second : now - TimeOfParentPin(pin) > kOrphanAge;
     });
@@ -209,9 +202,8 @@ class FillerThread final : public Filler {
 
   std::unique_ptr<EpollReactor> reactor_;
   Mailbox mailbox_;
-  TcpNetwork network_;
+  FillCrew crew_;
   std::shared_ptr<const v1::Catalog> catalog_;
-  std::optional<ClusterClient> cluster_;
   std::map<std::uint64_t, Job> jobs_;
   std::size_t restores_done_ = 0;
   Timer sweep_;
@@ -221,10 +213,9 @@ class FillerThread final : public Filler {
 
 }  // namespace
 
-Result<PointDescriptor> LocateParent(const std::vector<std::string>& stores,
+Result<PointDescriptor> LocateParent(const std::vector<v1::StoreRecord>& stores,
                                      const v1::VolumeRecord& volume) {
-  return HistoryClient::Connect(stores).ResolveParent(volume.parent().name(),
-                                                      volume.parent().pin());
+  return ClientOf(stores).ResolveParent(volume.parent().name(), volume.parent().pin());
 }
 
 Result<std::unique_ptr<Filler>> Filler::Start(ManagerClient& manager, std::string agent) {

@@ -13,16 +13,16 @@ namespace ark {
 namespace v1 {
 class AgentHeartbeat;
 class Catalog;
+class StoreRecord;
 class VolumeRecord;
 }  // namespace v1
 class ManagerClient;
 
-// Where the stores, named by their gRPC addresses, keep the point that `volume` was restored from.
-// Blocks.
-Result<PointDescriptor> LocateParent(const std::vector<std::string>& stores,
+// Where the stores keep the point that `volume` was restored from. Blocks.
+Result<PointDescriptor> LocateParent(const std::vector<v1::StoreRecord>& stores,
                                      const v1::VolumeRecord& volume);
 
-// Fills this agent's share of the restored volumes, on a thread of its own, and releases the points
+// Fills this agent's share of the restored volumes, on threads of its own, and releases the points
 // that no volume needs any more. All its state is the manager's records and the blocks that are
 // present, so it survives any crash, and it does no harm if two agents fill one volume.
 class Filler {

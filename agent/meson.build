@@ -25,6 +25,7 @@ agent_pb = custom_target(
 ark_agent = executable(
   'ark-agent',
   'agent.cc',
+  'fill_crew.cc',
   'filler.cc',
   'catalog_requests.cc',
   'host.cc',

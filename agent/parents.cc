@@ -11,8 +11,7 @@ Task<Result<PointDescriptor>> FindParent(Host& host, VolumeId volume) {
   if (!found.volume().has_parent()) {
     co_return Error(ErrorCode::kNotFound, "the volume was not restored from a point");
   }
-  std::vector<std::string> stores;
-  for (const v1::StoreRecord& store : found.stores()) stores.push_back(store.rpc_address());
+  const std::vector<v1::StoreRecord> stores(found.stores().begin(), found.stores().end());
   const auto locate = [stores, record = found.volume()] { return LocateParent(stores, record); };
   co_return co_await host.slow_workers.Run(locate);
 }

@@ -41,13 +41,16 @@ def cpu_seconds(daemons: list[dict[str, str]]) -> dict[str, float]:
 
 
 def cost(cluster: Cluster, size: int, *command: str) -> dict[str, float]:
-    """Of a command that moves `size` bytes: its MB/s, and each role's CPU-seconds per GiB."""
+    """Of a command that moves `size` bytes: its MB/s, each role's CPU-seconds per GiB, and the
+    cores that they kept busy."""
     daemons = [daemon for daemon in cluster.query("status")["daemons"] if daemon["pid"]]
     before = cpu_seconds(daemons)
     seconds, _ = timed(lambda: cluster.ark(*command))
     used = {role: (after - before[role]) * GIB / size
             for role, after in cpu_seconds(daemons).items()}
-    return used | {"all": sum(used.values()), "mb_per_second": size / seconds / 1e6}
+    total = sum(used.values())
+    return used | {"all": total, "mb_per_second": size / seconds / 1e6,
+                   "cores": total * size / GIB / seconds}
 
 
 def remove(cluster: Cluster, volume: str) -> None:
@@ -82,7 +85,11 @@ def boot(cluster: Cluster, *options: str) -> float:
 
 
 def bare_rate(folder: Path, mib: int) -> float:
-    """The MB/s at which three files, in place of the devices, each take the volume durably."""
+    """The MB/s at which three files, in place of the devices, each take the volume durably.
+
+    Like the devices, they share one disk and are overwritten in place. Unlike them, they are
+    flushed once and cost next to no CPU, so this is a ceiling.
+    """
     output = run(["fio", "--name=restore-bare", f"--directory={folder}", "--numjobs=3", "--thread",
                   f"--size={mib}M", "--ioengine=io_uring", "--direct=1", "--end_fsync=1",
                   "--overwrite=1", "--group_reporting", "--output-format=json",
@@ -133,12 +140,13 @@ def measure(cluster: Cluster, settings: Settings, report: Report) -> None:
         [f"First byte of {mib} MiB of data, worst", number(max(firsts["dense"]))],
         ["First byte of a sparse 1 TiB, worst", number(max(firsts["sparse"]))],
         ["Boot, unfilled", number(unfilled)], ["Boot, filled", number(filled)]])
-    keys = ("mb_per_second", "all", *ROLES, "ark")
+    keys = ("mb_per_second", "cores", "all", *ROLES, "ark")
     print_table("Restore: rate, and CPU-seconds per GiB",
-                ["", "MB/s", "All processes", "Stores", "Agent", "Chunk servers", "ark"],
+                ["", "MB/s", "Cores busy", "All processes", "Stores", "Agent", "Chunk servers",
+                 "ark"],
                 [["Fill", *(number(median(fills, key)) for key in keys)],
                  ["Export", *(number(median(exports, key)) for key in keys)],
-                 ["Three bare files, each", number(statistics.median(bares)), *["-"] * 5]])
+                 ["Three bare files, each", number(statistics.median(bares)), *["-"] * 6]])
     report.at_most(f"Restore to first byte, {mib} MiB", max(firsts["dense"]), 1, " s")
     report.at_most("Restore to first byte, sparse 1 TiB", max(firsts["sparse"]), 1, " s")
     report.at_most("Boot, unfilled over filled", unfilled / filled, 1.5, "×")

@@ -16,8 +16,6 @@ constexpr Duration kRelocatePeriod = 500ms;
 // A home that was unreachable is asked last for this long.
 constexpr Duration kShunPeriod = 10s;
 constexpr std::size_t kReadsInFlight = 8;
-// Neighbouring reads go to one home, whose caches and read-ahead they share.
-constexpr std::uint64_t kHomeStripeBytes = 16 * kMiB;
 constexpr std::uint64_t kHandle = 1;
 
 // One store's copy of one lane. It has a connection of its own.
@@ -28,9 +26,9 @@ struct Home {
   BootTime shunned_until{};
 };
 
-class PointDevice final : public BlockDevice {
+class StoredPoint final : public PointDevice {
  public:
-  PointDevice(Loop& loop, Network& network, PointDescriptor point, PointOptions options)
+  StoredPoint(Loop& loop, Network& network, PointDescriptor point, PointOptions options)
       : loop_(loop), network_(network), point_(std::move(point)), options_(std::move(options)) {
     lanes_.resize(point_.lanes.size());
     AddHomes(point_);
@@ -59,6 +57,17 @@ class PointDevice final : public BlockDevice {
       offset = end;
     }
     co_return co_await window.Finish();
+  }
+
+  Task<Result<Blocks>> ReadBlocks(ByteRange range) override {
+    Blocks blocks;
+    const Accept accept = [&](const Frame& reply) -> Status {
+      ARK_ASSIGN(blocks, Blocks::Parse(reply.meta, reply.data, BlocksTouched(range)));
+      if (blocks.CountDamaged() == 0) return {};
+      return Error(ErrorCode::kCorrupt, "the data was damaged on its way");
+    };
+    ARK_CO_TRY(co_await Ask(ReadOf(range), {}, accept));
+    co_return blocks;
   }
 
   Task<Result<std::vector<Extent>>> BlockStatus(ByteRange range) override {
@@ -202,16 +211,19 @@ class PointDevice final : public BlockDevice {
     if (found) AddHomes(*found);
   }
 
+  static FrameHeader ReadOf(ByteRange range) {
+    return {.op = Op::kRead,
+            .offset = range.offset,
+            .length = static_cast<std::uint32_t>(range.length),
+            .sequence = kHandle};
+  }
+
   Task<Status> ReadWindow(ByteRange range, ReadSink& sink) {
-    const FrameHeader header{.op = Op::kRead,
-                             .offset = range.offset,
-                             .length = static_cast<std::uint32_t>(range.length),
-                             .sequence = kHandle};
     const Accept accept = [&](const Frame& reply) -> Status {
       ARK_ASSIGN(const Blocks blocks, Blocks::Parse(reply.meta, reply.data, BlocksTouched(range)));
       return DeliverBlocks(blocks, range, sink);
     };
-    co_return co_await Ask(header, {}, accept);
+    co_return co_await Ask(ReadOf(range), {}, accept);
   }
 
   static Status TakeExtents(const Frame& reply, ByteRange range, std::vector<Extent>& extents) {
@@ -241,11 +253,11 @@ class PointDevice final : public BlockDevice {
 
 }  // namespace
 
-Task<Result<std::unique_ptr<BlockDevice>>> OpenPoint(Loop& loop, Network& network,
+Task<Result<std::unique_ptr<PointDevice>>> OpenPoint(Loop& loop, Network& network,
                                                      PointDescriptor point, PointOptions options) {
-  auto device = std::make_unique<PointDevice>(loop, network, std::move(point), std::move(options));
+  auto device = std::make_unique<StoredPoint>(loop, network, std::move(point), std::move(options));
   ARK_CO_TRY(co_await device->Open());
-  co_return std::unique_ptr<BlockDevice>(std::move(device));
+  co_return std::unique_ptr<PointDevice>(std::move(device));
 }
 
 }  // namespace ark

@@ -18,10 +18,21 @@ struct PointOptions {
   std::function<Task<Result<PointDescriptor>>()> relocate{};
 };
 
+// The homes of a lane take turns at stripes of this size, so that neighbouring reads share one
+// store's caches and read-ahead.
+inline constexpr std::uint64_t kHomeStripeBytes = 8 * kMiB;
+
 // A point in the stores, as a device whose changes fail with kReadOnly. It reads from all homes,
 // turns to another when one is away or its copy is damaged, reconnects, and checks every block.
-// Opening fails at once if no home of some lane can open the point.
-Task<Result<std::unique_ptr<BlockDevice>>> OpenPoint(Loop& loop, Network& network,
+class PointDevice : public BlockDevice {
+ public:
+  // The blocks that `range` touches, verified, in the memory that they arrived in and with the
+  // store's checksums. The range lies within one aligned MiB.
+  virtual Task<Result<Blocks>> ReadBlocks(ByteRange range) = 0;
+};
+
+// Fails at once if no home of some lane can open the point.
+Task<Result<std::unique_ptr<PointDevice>>> OpenPoint(Loop& loop, Network& network,
                                                      PointDescriptor point,
                                                      PointOptions options = {});
 

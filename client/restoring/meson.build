@@ -3,6 +3,7 @@ restoring_dep = declare_dependency(
   link_with: static_library(
     'restoring',
     'fill.cc',
+    'fill_plan.cc',
     'parent.cc',
     'restoring_device.cc',
     'stored_parent.cc',

@@ -1,10 +1,8 @@
 #include "client/restoring/parent.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "base/copy.h"
-#include "base/crc32c.h"
 
 namespace ark {
 
@@ -31,19 +29,20 @@ Task<Result<Blocks>> ReadAsBlocks(BlockDevice& device, ByteRange range, std::uin
   if (readable.length > 0) {
     ARK_CO_TRY(co_await device.Read(readable, sink));
   }
-  const Buffer infos = Buffer::Allocate(range.length / kBlockBytes * sizeof(BlockInfo));
-  std::size_t at = 0;
-  std::size_t kept = 0;
-  for (BlockInfo& info : infos.As<BlockInfo>()) {
-    const Bytes block = data.bytes().subspan(std::exchange(at, at + kBlockBytes), kBlockBytes);
-    info = {.state = BlockState::kZero};
-    if (IsAllZero(block)) continue;
-    info = {.crc32c = Crc32c(block), .state = BlockState::kData};
-    if (block.data() != data.data() + kept) CopyBytes(block, data.data() + kept);
-    kept += kBlockBytes;
-  }
-  Blocks blocks{infos, data.Slice(0, kept)};
-  co_return blocks;
+  co_return WithExplicitZeros(Blocks::OfData(data));
+}
+
+Blocks WithExplicitZeros(Blocks blocks) {
+  std::byte* kept = blocks.data.data();
+  blocks.ForEach([&kept](std::size_t /*index*/, BlockInfo& info, Bytes bytes) {
+    if (IsAllZero(bytes)) {
+      info = {.state = BlockState::kZero};
+    } else {
+      kept = bytes.data() == kept ? kept + bytes.size() : CopyBytes(bytes, kept);
+    }
+  });
+  blocks.data = blocks.data.Slice(0, static_cast<std::size_t>(kept - blocks.data.data()));
+  return blocks;
 }
 
 Task<Result<std::vector<ByteRange>>> FindDataIn(BlockDevice& device, ByteRange range) {

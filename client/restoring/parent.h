@@ -12,6 +12,9 @@ namespace ark {
 // a block of zeros.
 Task<Result<Blocks>> ReadAsBlocks(BlockDevice& device, ByteRange range, std::uint64_t limit);
 
+// Turns absent blocks and blocks of zeros into zero blocks, in place.
+Blocks WithExplicitZeros(Blocks blocks);
+
 // Ascending, disjoint parts of `range` that cover the device's data there. Holes between data in
 // one MiB are covered too, which bounds the list.
 Task<Result<std::vector<ByteRange>>> FindDataIn(BlockDevice& device, ByteRange range);

@@ -73,6 +73,12 @@ struct ClientProcess {
   TaskScope tasks;
 };
 
+Task<Status> FillAlone(Loop& loop, BlockDevice& own, PointDevice& parent, FillOptions options) {
+  ARK_CO_ASSIGN(const auto plan, co_await FillPlan::Make(parent, options));
+  ARK_CO_TRY(co_await FillFromParent(loop, own, parent, *plan));
+  co_return plan->Outcome();
+}
+
 class Scenario {
  public:
   explicit Scenario(std::uint64_t seed) : cluster_(seed, {}) {
@@ -207,7 +213,9 @@ class Scenario {
   }
 
   Task<Status> TryToFill(ClientProcess& agent) {
-    ARK_CO_ASSIGN(const auto parent, co_await OpenParent(agent));
+    const PointOptions reading{.stall_limit = 3s};
+    ARK_CO_ASSIGN(const auto parent,
+                  co_await OpenPoint(agent.process, agent.network, point_, reading));
     const ChunkVolumeOptions as_reader{.volume = volume_.id,
                                        .size = kSize,
                                        .has_parent = true,
@@ -215,7 +223,7 @@ class Scenario {
                                        .stall_limit = 30s};
     const auto own = OpenChunkVolume(agent.client, as_reader);
     const FillOptions options{.parent_size = kSize, .bytes_per_second = kMiB};
-    co_return co_await FillFromParent(agent.process, *own, *parent, options);
+    co_return co_await FillAlone(agent.process, *own, *parent, options);
   }
 
   Task<> Boot(ClientProcess& qemu, WriterEpoch epoch) {
@@ -317,6 +325,101 @@ TEST(RestoreStorm, AFillThatCannotReadItsPointNeverReportsSuccess) {
     ASSERT_EQ(scenario.world().violation, "") << "seed " << seed;
   }
   EXPECT_GT(failed, 0);
+}
+
+// A guest reads one volume while another is filled, on devices that are slow for as long as they
+// are being written.
+class Neighbours {
+ public:
+  static constexpr std::uint64_t kFillBytes = 16 * kMiB;
+
+  explicit Neighbours(std::uint64_t seed) : cluster_(seed, {.disk_bytes = 64 * kMiB}) {
+    const WallTime now = cluster_.world.clock.WallNow();
+    const VolumeFacts facts{kParent.cluster, kParent.volume, "parent", kFillBytes, now};
+    const std::vector<std::byte> data(kMiB, std::byte{1});
+    Stamp& head = point_.lanes[0].stamp;
+    ARK_CHECK(store_.store().Open(facts, 0));
+    BatchBuilder batch;
+    batch.Add({RecordKind::kBegin, head, now, 0, kFillBytes});
+    for (std::uint64_t at = 0; at < kFillBytes; at += kMiB) {
+      ++head.sequence;
+      batch.Add({RecordKind::kWrite, head, now, at, kMiB}, data);
+      ARK_CHECK(store_.store().Append(kParent, at / kMiB, std::array{batch.Finish()}));
+    }
+    point_.lanes[0].homes.push_back(store_.address());
+  }
+
+  // The share of the guest's reads that the fill made slow. `as_writer` evades the guard, as
+  // copy-on-read does.
+  double SlowShareDuringFill(bool as_writer) {
+    VolumeTruth& used = *cluster_.Await(cluster_.CreateVolume(kSize), "creating").value();
+    VolumeTruth& restored = *cluster_.Await(cluster_.CreateVolume(kFillBytes), "creating").value();
+    Guest& guest = *cluster_.Await(cluster_.NewWriter(used), "opening").value();
+    EXPECT_OK(cluster_.Await(guest.Fence(), "fencing").value());
+    EXPECT_OK(cluster_.Await(guest.Write({0, kSize}), "writing").value());
+    ChunkVolumeOptions target{
+        .volume = restored.id, .size = kFillBytes, .has_parent = true, .guest = false};
+    if (as_writer) {
+      target.writer =
+          cluster_.Await(cluster_.control.AcquireWriter(restored.id), "opening").value().value();
+    }
+    const Task<> reading = ReadOnAndOn(guest);
+    cluster_.world.RunFor(3s);
+
+    ClientProcess agent(cluster_, kAgentHost);
+    for (Node& node : cluster_.nodes) agent.tasks.Spawn(SlowDownWhileWritten(agent.process, node));
+    reads_ = slow_reads_ = 0;
+    EXPECT_OK(cluster_.Await(Fill(agent, target), "filling").value());
+    EXPECT_EQ(cluster_.world.violation, "");
+    return static_cast<double>(slow_reads_) / reads_;
+  }
+
+ private:
+  static constexpr Duration kBusyDelay = 3ms;
+
+  Task<Status> Fill(ClientProcess& agent, ChunkVolumeOptions target) {
+    ARK_CO_ASSIGN(const auto parent, co_await OpenPoint(agent.process, agent.network, point_));
+    const auto own = OpenChunkVolume(agent.client, target);
+    const FillOptions options{.parent_size = kFillBytes};
+    co_return co_await FillAlone(agent.process, *own, *parent, options);
+  }
+
+  Task<> ReadOnAndOn(Guest& guest) {
+    for (;; ++reads_) {
+      const ByteRange block{cluster_.world.Below(kSize / kBlockBytes) * kBlockBytes, kBlockBytes};
+      const BootTime began = guest.process.Now();
+      const Status read = co_await guest.Read(block);
+      EXPECT_OK(read);
+      if (guest.process.Now() - began >= kBusyDelay) ++slow_reads_;
+    }
+  }
+
+  static Task<> SlowDownWhileWritten(Loop& loop, Node& node) {
+    const FakeMedium::Behaviour idle = node.medium.behaviour();
+    for (std::uint64_t written = node.medium.counts().written_bytes;;) {
+      const std::uint64_t before = std::exchange(written, node.medium.counts().written_bytes);
+      const bool busy = written - before >= 64 * kKiB;
+      node.medium.behaviour() =
+          busy ? FakeMedium::Behaviour{.delay_min = kBusyDelay, .delay_max = 2 * kBusyDelay} : idle;
+      co_await loop.Sleep(busy ? 2 * kBusyDelay : Duration(200us));
+    }
+  }
+
+  SimCluster cluster_;
+  StoreHost store_{cluster_, kFirstStoreHost};
+  PointDescriptor point_{kParent.cluster, kParent.volume,         "parent", {},
+                         kFillBytes,      {{{WriterEpoch(1), 0}}}};
+  int reads_ = 0;
+  int slow_reads_ = 0;
+};
+
+TEST(RestorePace, TheFillYieldsToAGuestThatItSlowsDown) {
+  for (std::uint64_t seed = 0; seed < 2; ++seed) {
+    const double unguarded = Neighbours(seed).SlowShareDuringFill(true);
+    const double guarded = Neighbours(seed).SlowShareDuringFill(false);
+    EXPECT_GT(unguarded, 0.15) << "seed " << seed;
+    EXPECT_LT(guarded, 0.03) << "seed " << seed;
+  }
 }
 
 }  // namespace

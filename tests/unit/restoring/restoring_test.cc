@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <random>
+#include <set>
 
 #include "client/restoring/fill.h"
 #include "client/restoring/parent.h"
@@ -17,6 +18,7 @@ namespace {
 struct Contents {
   std::map<std::uint64_t, Buffer> blocks;  // By offset. Empty for zero, and missing for absent.
   std::optional<Error> failure;
+  ByteRange damaged{};
   std::uint64_t read_bytes = 0;
 
   BlockState StateAt(std::uint64_t offset) const {
@@ -27,7 +29,7 @@ struct Contents {
 };
 
 // Answers after seeded delays, and treats absent blocks as the chunk servers do.
-class SlowDevice final : public BlockDevice {
+class SlowDevice final : public PointDevice {
  public:
   SlowDevice(Loop& loop, std::mt19937_64& random, Contents& contents, std::uint64_t size)
       : loop_(loop), random_(random), contents_(contents), size_(size) {}
@@ -35,6 +37,9 @@ class SlowDevice final : public BlockDevice {
   std::uint64_t size() const override { return size_; }
   Task<Status> Read(ByteRange range, ReadSink& sink) override {
     ARK_CO_TRY(co_await Travel());
+    if (contents_.damaged.length > 0 && contents_.damaged.Overlaps(range)) {
+      co_return Error(ErrorCode::kCorrupt, "rot");
+    }
     contents_.read_bytes += range.length;
     for (const auto& [block, part] : Parts(range)) {
       if (const BlockState state = contents_.StateAt(block); state != BlockState::kData) {
@@ -46,6 +51,9 @@ class SlowDevice final : public BlockDevice {
     }
     co_await Delay();
     co_return Status();
+  }
+  Task<Result<Blocks>> ReadBlocks(ByteRange range) override {
+    return ReadAsBlocks(*this, range, size_);
   }
   Task<Status> Write(std::uint64_t offset, Buffer data, Stamp /*stamp*/) override {
     return Change({offset, data.size()}, data);
@@ -142,7 +150,7 @@ struct Restore {
     std::ranges::generate(data.As<std::uint64_t>(), [word = random()]() mutable { return ++word; });
     return data;
   }
-  std::unique_ptr<BlockDevice> Open(Contents& contents, std::uint64_t bytes) {
+  std::unique_ptr<PointDevice> Open(Contents& contents, std::uint64_t bytes) {
     return std::make_unique<SlowDevice>(loop, random, contents, bytes);
   }
   Task<Result<std::shared_ptr<BlockDevice>>> OpenParent() {
@@ -167,7 +175,9 @@ struct Restore {
     const auto target = Open(own, parent_size);
     const auto source = Open(parent, parent_size);
     options.parent_size = parent_size;
-    ARK_CO_TRY(co_await FillFromParent(loop, *target, *source, options));
+    ARK_CO_ASSIGN(plan, co_await FillPlan::Make(*source, options));
+    ARK_CO_TRY(co_await FillFromParent(loop, *target, *source, *plan));
+    ARK_CO_TRY(plan->Outcome());
     filled = true;
     parent.failure = Error(ErrorCode::kNotFound, "the point has expired");
     co_return Status();
@@ -205,6 +215,7 @@ struct Restore {
   Contents parent;
   Contents own;
   bool filled = false;
+  std::shared_ptr<FillPlan> plan;  // Of the last fill.
   Buffer model = Buffer::Zeroed(kModelBytes);
   std::unique_ptr<BlockDevice> volume;
 };
@@ -262,23 +273,60 @@ TEST_F(Restoring, ReadsAreStoredAndRunAheadUnlessTheCloneIsThin) {
 }
 
 TEST_F(Restoring, TheFillSkipsHolesKeepsItsPaceAndResumes) {
-  std::uint64_t done = 0;
-  std::uint64_t total = 0;
-  const FillOptions options{.bytes_per_second = kMiB / 10,
-                            .progress = [&](std::uint64_t now, std::uint64_t all) {
-                              done = now;
-                              total = all;
-                            }};
+  const FillOptions options{.bytes_per_second = kMiB / 10};
   {
     const auto first = Fill(options);
     Await(loop.Sleep(12s));
     ASSERT_TRUE(first.running());
-    EXPECT_TRUE(done > 0 && done < total);
+    EXPECT_TRUE(plan->done_bytes() > 0 && !plan->Outcome());
   }
   ASSERT_OK(Await(Fill(options)));
-  EXPECT_EQ(done, total);
   EXPECT_LE(parent.read_bytes, 2 * kMiB);
   EXPECT_OK(CheckWithoutParent());
+}
+
+TEST_F(Restoring, TheFillCopiesAllButTheDamageAndEndsOnceThatIsOverwritten) {
+  parent.damaged = {64 * kKiB, 8192};
+  EXPECT_TRUE(FailsWith(Await(Fill()), ErrorCode::kCorrupt));
+  EXPECT_EQ(plan->total_bytes() - plan->done_bytes(), kMiB);
+  ASSERT_OK(Await(Write(parent.damaged)));
+  ASSERT_OK(Await(Fill()));
+  EXPECT_OK(CheckWithoutParent());
+}
+
+TEST(FillPlans, HandOutAllDataOnceAndInNoLargerPiecesThanAShard) {
+  for (std::uint64_t seed = 0; seed < 200; ++seed) {
+    std::mt19937_64 random(seed);
+    std::vector<ByteRange> spans;
+    for (std::uint64_t at = 0; spans.size() < seed % 20; at = spans.back().end() + kSectorBytes) {
+      at += kSectorBytes * (random() % (random() % 8 == 0 ? 1 << 30 : 1 << 15));
+      spans.push_back(
+          {at, kSectorBytes * (1 + random() % (random() % 4 == 0 ? 1 << 19 : 1 << 10))});
+    }
+    FillPlan plan(spans, {.lanes = 1 + random() % 8});
+    std::vector<ByteRange> handed;
+    for (auto pieces = plan.Claim(); !pieces.empty(); pieces = plan.Claim()) {
+      ASSERT_FALSE(plan.Outcome()) << seed;
+      for (const ByteRange& piece : pieces) {
+        ASSERT_EQ(piece.offset / kMiB, (piece.end() - 1) / kMiB) << seed;
+        plan.NoteDone(handed.emplace_back(piece));
+      }
+    }
+    ASSERT_OK(plan.Outcome());
+    Coalesce(handed);
+    ASSERT_EQ(handed, spans) << seed;
+  }
+}
+
+TEST(FillPlans, KeepBothHomesOfEveryLaneAtWork) {
+  constexpr std::size_t kLanes = 3;
+  FillPlan plan({{0, kGiB}}, {.lanes = kLanes});
+  std::set<std::pair<std::uint32_t, std::uint64_t>> homes;
+  for (std::size_t i = 0; i < 2 * kLanes; ++i) {
+    const std::uint64_t offset = plan.Claim().front().offset;
+    homes.emplace(LaneOf(offset, kLanes), offset / kHomeStripeBytes % 2);
+  }
+  EXPECT_EQ(homes.size(), 2 * kLanes);
 }
 
 TEST(RestoringHuge, ShrinkingClipsTheParentAndMarksOnlyItsData) {
@@ -329,7 +377,10 @@ TEST(RestoringModel, AGuestAndAFillThatBothCrashEndUpExact) {
     Restore restore(seed);
     Task<Status> fill;
     for (int round = 0; round < 25; ++round) {
-      if (!restore.filled && restore.random() % 5 == 0) fill = restore.Fill();
+      if (!restore.filled && restore.random() % 5 == 0) {
+        fill = {};
+        fill = restore.Fill();
+      }
       if (restore.random() % 8 == 0) restore.Attach(restore.random() % 2 == 0);
       ASSERT_OK(restore.Await(BusyRound(restore)));
     }

@@ -3,14 +3,17 @@
 #include <dlfcn.h>
 #include <fmt/format.h>
 #include <guestfs.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <cstdlib>
 #include <filesystem>
+#include <optional>
 #include <span>
 
 #include "base/text/quantities.h"
+#include "restore/boot_watchdog.h"
 #include "restore/overlay.h"
 #include "restore/subprocess.h"
 
@@ -21,6 +24,11 @@ namespace ark {
 namespace {
 
 using Strings = std::vector<std::string>;
+
+// With KVM the machine is up in a few seconds. Inside another virtual machine, KVM may open and yet
+// run nothing, and libguestfs would wait for 20 minutes.
+constexpr Duration kKvmBootLimit = 20s;
+constexpr std::string_view kDone = "@done";
 
 void* Library() {
   static void* const library = dlopen("libguestfs.so.0", RTLD_NOW | RTLD_LOCAL);
@@ -61,7 +69,9 @@ class Appliance final : public GuestFiles {
   Appliance& operator=(const Appliance&) = delete;
   ~Appliance() override { GUESTFS(close)(handle_); }
 
-  Status Start(const std::vector<ApplianceDisk>& disks) {
+  // kTimedOut if it is worth another try with `emulate`.
+  Status Start(const std::vector<ApplianceDisk>& disks, bool emulate) {
+    if (emulate) GUESTFS(set_backend_setting)(handle_, "force_tcg", "1");
     std::error_code failure;
     std::string scratch = std::filesystem::temp_directory_path(failure) / "ark-files.XXXXXX";
     if (mkdtemp(scratch.data()) == nullptr) return Error::FromErrno(errno, "creating " + scratch);
@@ -76,6 +86,10 @@ class Appliance final : public GuestFiles {
                Take(GUESTFS(list_filesystems)(handle_), "finding filesystems"));
     Strings found;
     for (std::size_t i = 0; i + 1 < pairs.size(); i += 2) {
+      if (pairs[i + 1] == "ntfs" &&
+          (options.filesystem.empty() || options.filesystem == pairs[i])) {
+        ReplayNtfsLog(pairs[i], options);
+      }
       if (pairs[i + 1] != "swap" && pairs[i + 1] != "unknown") found.push_back(pairs[i]);
     }
     if (found.empty()) {
@@ -164,8 +178,60 @@ class Appliance final : public GuestFiles {
       ARK_TRY(
           Check(GUESTFS(add_drive_opts_argv)(handle_, overlay.c_str(), &drive), "adding a disk"));
     }
-    return Check(GUESTFS(launch)(handle_),
+    std::optional<BootWatchdog> watchdog;
+    const Owned<char> emulated(GUESTFS(get_backend_setting)(handle_, "force_tcg"));
+    if (emulated == nullptr && access("/dev/kvm", R_OK | W_OK) == 0) {
+      const std::string pid_file = scratch + "/qemu.pid";
+      ARK_TRY(Check(GUESTFS(config)(handle_, "-pidfile", pid_file.c_str()), "setting up QEMU"));
+      watchdog.emplace(pid_file, kKvmBootLimit);
+    }
+    const int launched = GUESTFS(launch)(handle_);
+    if (watchdog && watchdog->fired()) return Error(ErrorCode::kTimedOut, "KVM does not work");
+    return Check(launched,
                  "libguestfs's virtual machine does not start (LIBGUESTFS_DEBUG=1 shows why)");
+  }
+
+  // What a program in the machine prints. The library has no better way to run one there.
+  Result<std::string> RunScript(const std::string& script) {
+    Strings words{script};
+    const Owned<char> output(GUESTFS(debug)(handle_, "sh", NullTerminated(words).data()));
+    if (output == nullptr) return Failed("running ntfsrecover");
+    return std::string(output.get());
+  }
+
+  // ntfs-3g mounts a filesystem without looking at its log, and has a program of its own for that.
+  Result<std::string> RunNtfsrecover(const std::string& filesystem) {
+    // The machine's own name for a device may differ from the library's.
+    const Owned<char> uuid(GUESTFS(vfs_uuid)(handle_, filesystem.c_str()));
+    const std::string_view serial = uuid != nullptr ? uuid.get() : "";
+    if (serial.empty() || serial.find_first_not_of("0123456789ABCDEFabcdef") != serial.npos) {
+      return Error(ErrorCode::kCorrupt, "the filesystem has no serial number");
+    }
+    // A replay that stops halfway is worse than none, so a trial comes first. Since version 8,
+    // Windows leaves every mounted filesystem as if for a fast restart.
+    return RunScript(fmt::format(
+        "for device in $(blkid -c /dev/null -o device -t UUID={}); do "
+        "ntfsrecover --kill-fast-restart --sync --no-action $device 2>&1 && "
+        "ntfsrecover --kill-fast-restart --sync $device 2>&1 && echo {}; done | tail -n 20",
+        serial, kDone));
+  }
+
+  void ReplayNtfsLog(const std::string& filesystem, const ApplianceOptions& options) {
+    const Result<std::string> said = RunNtfsrecover(filesystem);
+    const auto mentions = [&said](std::string_view words) {
+      return said && said->find(words) != std::string::npos;
+    };
+    // Linux, which logs nothing, had it last.
+    if (mentions("The log file has been wiped out")) return;
+    if (!mentions(kDone)) {
+      options.note(fmt::format(
+          "The NTFS log of {} cannot be replayed ({}), so its newest changes may be missing or "
+          "partial; try a nearby moment, or let Windows mount a restored copy.",
+          Quote(filesystem),
+          said ? Quote(said->substr(0, said->find('\n'))) : said.error().message()));
+    } else if (mentions("Syncing successful")) {
+      options.note(fmt::format("Replayed the NTFS log of {}.", Quote(filesystem)));
+    }
   }
 
   // The kernel replays a journal even for a read-only mount.
@@ -213,6 +279,14 @@ class Appliance final : public GuestFiles {
   guestfs_h* handle_;
 };
 
+Result<std::unique_ptr<Appliance>> Boot(const std::vector<ApplianceDisk>& disks, bool emulate) {
+  guestfs_h* handle = GUESTFS(create)();
+  if (handle == nullptr) return Error::FromErrno(errno, "setting up libguestfs");
+  auto appliance = std::make_unique<Appliance>(handle);
+  ARK_TRY(appliance->Start(disks, emulate));
+  return appliance;
+}
+
 }  // namespace
 
 Result<std::unique_ptr<GuestFiles>> OpenInAppliance(const ApplianceOptions& options) {
@@ -220,10 +294,14 @@ Result<std::unique_ptr<GuestFiles>> OpenInAppliance(const ApplianceOptions& opti
     return Error(ErrorCode::kUnsupported,
                  "libguestfs is missing; install the packages libguestfs0 and libguestfs-xfs");
   }
-  guestfs_h* handle = GUESTFS(create)();
-  if (handle == nullptr) return Error::FromErrno(errno, "setting up libguestfs");
-  auto appliance = std::make_unique<Appliance>(handle);
-  ARK_TRY(appliance->Start(options.disks));
+  Result<std::unique_ptr<Appliance>> booted = Boot(options.disks, /*emulate=*/false);
+  if (booted.Is(ErrorCode::kTimedOut)) {
+    options.note(
+        "The machine does not start under KVM, so it is emulated. "
+        "LIBGUESTFS_BACKEND_SETTINGS=force_tcg saves this wait.");
+    booted = Boot(options.disks, /*emulate=*/true);
+  }
+  ARK_ASSIGN(std::unique_ptr<Appliance> appliance, std::move(booted));
   ARK_TRY(appliance->Mount(options));
   return std::unique_ptr<GuestFiles>(std::move(appliance));
 }

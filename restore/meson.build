@@ -7,6 +7,7 @@ restore_dep = declare_dependency(
     'restore',
     'appliance.cc',
     'bisection.cc',
+    'boot_watchdog.cc',
     'copy.cc',
     'file_io.cc',
     'guest_files.cc',

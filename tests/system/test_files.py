@@ -1,6 +1,7 @@
 """ark files. Without KVM each call boots a machine for many seconds, so there are few."""
 
 import os
+import re
 import stat
 import time
 
@@ -8,6 +9,7 @@ import pytest
 
 from guest import Guest
 from harness import ARK, MIB, PATIENCE, ROOT, assert_same_bytes, run
+from ntfs_log import log_a_change
 
 SLOW = {"timeout": 5 * PATIENCE}
 # The guest has no device mapper and no udev.
@@ -18,6 +20,12 @@ LVM = "--driverloaded n --nolocking --config devices/obtain_device_list_from_ude
 def kernel():
     """An installed Ark has it already."""
     run(ROOT / "tools/appliance-kernel", ARK.parent / "../lib/ark/kernel")
+
+
+@pytest.fixture(autouse=True)
+def emulate(shared, monkeypatch):
+    """Like every guest of the tests, whatever the host's KVM is worth."""
+    monkeypatch.setitem(shared.env, "LIBGUESTFS_BACKEND_SETTINGS", "force_tcg")
 
 
 def make_partitions(scratch):
@@ -96,6 +104,33 @@ def test_files_come_from_partitions_lvm_xfs_ntfs_and_a_dirty_ext4(shared, scratc
 
 
 @pytest.mark.long
+def test_an_ntfs_log_is_replayed_on_the_side_or_else_the_user_is_told(shared, scratch):
+    old, new, unknown_action = b"the first draft.", b"the final text..", 36
+    logs = [{"version": 1}, {"version": 2}, {"version": 2, "redo": unknown_action}, None]
+    disk, part, name = scratch / "disk.raw", scratch / "part", shared.new_name()
+    (scratch / "text").write_bytes(old)
+    disk.write_bytes(bytes(33 * MIB))
+    run("sfdisk", disk, input="".join(f"{1 + 8 * n}M,8M,7\n" for n in range(len(logs))))
+    for n, log in enumerate(logs):
+        part.write_bytes(bytes(8 * MIB))
+        run("mkntfs", "-qFf", part)
+        run("ntfslabel", f"--new-serial={n + 1:016x}", part)
+        run("ntfscp", part, scratch / "text", "report.txt")
+        if log:
+            log_a_change(part, old, new, **log)
+        assert run("ntfscat", part, "report.txt", text=False).stdout == old
+        run("dd", f"if={part}", f"of={disk}", "bs=1M", f"seek={1 + 8 * n}", "conv=notrunc")
+    shared.ark("import", disk, name)
+
+    notes = shared.ark("files", "get", f"{name}@latest", "/", scratch, **SLOW).stderr
+    assert [(scratch / f"sda{n}/report.txt").read_bytes() for n in (1, 2, 3, 4)] == [
+        new, new, old, old]
+    assert re.findall("Replayed the NTFS log of '/dev/sda(.)'", notes) == ["1", "2"]
+    assert re.findall("NTFS log of '/dev/sda(.)' cannot be replayed", notes) == ["3"]
+    assert_same_bytes(shared.read(f"{name}@latest"), disk.read_bytes())
+
+
+@pytest.mark.long
 def test_an_installed_system_is_listed_as_it_mounts_itself(shared, scratch):
     for path, text in {"root/etc/fstab": "/dev/sda1 / ext4\n/dev/sda2 /home ext4 defaults\n",
                        "root/etc/debian_version": "12\n", "root/bin/sh": "", "root/home/hidden": "",
@@ -112,6 +147,21 @@ def test_an_installed_system_is_listed_as_it_mounts_itself(shared, scratch):
     listing = shared.json("files", "ls", f"{name}@latest", "/home", **SLOW)
     assert [(each["name"], each["size"]) for each in listing if each["type"] == "file"] == [
         ("\033[2Jnote", 5)]
+
+
+@pytest.mark.long
+def test_a_kvm_that_runs_nothing_is_given_up(shared, scratch):
+    """Where there is no KVM to try, the machine is emulated from the start."""
+    stuck, name = scratch / "qemu", shared.new_name()
+    stuck.write_text('#!/bin/bash\n[[ $* != *-pidfile* ]] || set -- "$@" -S\n'
+                     'exec qemu-system-x86_64 "${@/accel=kvm:tcg/accel=tcg}"\n')
+    stuck.chmod(0o755)
+    run("mkfs.ext4", "-q", scratch / "disk.raw", "8M")
+    shared.ark("import", scratch / "disk.raw", name)
+    done = shared.ark("files", "ls", f"{name}@latest", **SLOW, env={
+        **shared.env, "LIBGUESTFS_HV": str(stuck), "LIBGUESTFS_BACKEND_SETTINGS": ""})
+    assert "lost+found" in done.stdout
+    assert ("does not start under KVM" in done.stderr) == os.access("/dev/kvm", os.R_OK | os.W_OK)
 
 
 def test_files_refuses_bad_input_before_it_boots_anything(shared, scratch):

@@ -37,6 +37,7 @@ constexpr std::uint64_t kTicksPerSecondMax = 2;
 Agent::Agent(Host& host, std::string origin)
     : host_(host),
       origin_(std::move(origin)),
+      catalog_changed_(host.reactor),
       tick_(host.reactor, [this] { OnTick(); }),
       report_(host.reactor, [this] { SendHeartbeat(); }),
       link_(
@@ -96,6 +97,7 @@ void Agent::OnCatalog(v1::Catalog catalog) {
   }
   const bool probed = catalog.probe() != catalog_.probe();
   catalog_ = std::move(catalog);
+  catalog_changed_.WakeAll();
   filler_->Follow(std::make_shared<const v1::Catalog>(catalog_));
   for (const v1::StoreRecord& record : catalog_.stores()) {
     const StoreId id(record.id());
@@ -233,7 +235,20 @@ Task<> Agent::ServeSync(VolumeId volume, SyncMode mode, Duration limit,
   answer(co_await SyncHere(found->volume(), mode, limit));
 }
 
+Task<bool> Agent::AwaitFill(VolumeId volume, Duration limit) {
+  const BootTime deadline = host_.reactor.Now() + std::clamp<Duration>(limit, {}, kSyncLimitMax);
+  for (;;) {
+    const auto record = std::ranges::find(catalog_.volumes(), volume.value, &v1::VolumeRecord::id);
+    if (record != catalog_.volumes().end() && record->parent().filled()) co_return true;
+    if (host_.reactor.Now() >= deadline) co_return false;
+    co_await catalog_changed_.WaitFor(deadline - host_.reactor.Now());
+  }
+}
+
 Task<Result<PointDescriptor>> Agent::Resolve(PointName point) {
+  // The steps below would each wait for a silent manager, and the caller would blame this agent.
+  const Result<v1::VolumeAndMap> known = co_await host_.GetVolume(VolumeId(), point.volume);
+  if (known.Is(ErrorCode::kUnavailable)) co_return known.error();
   const auto resolve = [this, point]() -> Result<PointDescriptor> {
     ARK_ASSIGN(const ClusterHistory history, LocateHistory(host_.manager, point.volume));
     return history.client.Resolve(point, history.live);

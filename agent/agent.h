@@ -31,6 +31,8 @@ class Agent {
 
   Task<Result<ProtectionReport>> Sync(std::string name, SyncMode mode, Duration limit);
   Task<Result<PointDescriptor>> Resolve(PointName point);
+  // Whether the catalog calls the restored volume filled, now or within `limit`.
+  Task<bool> AwaitFill(VolumeId volume, Duration limit);
   // Before exiting: gives the stores a moment to take what they lack.
   Task<> Drain();
 
@@ -49,6 +51,7 @@ class Agent {
   std::string origin_;
   std::string address_;
   v1::Catalog catalog_;
+  WaitQueue catalog_changed_;
   std::map<VolumeId, std::shared_ptr<LocalVolume>> volumes_;
   std::uint64_t ticks_ = 0;
   Timer tick_;

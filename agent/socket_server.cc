@@ -136,7 +136,10 @@ class SocketServer::Session {
   Task<Result<AgentMessage>> AnswerAboutParent(AgentOp op, std::string_view body) {
     ARK_CO_ASSIGN(const auto volume, DecodeBody<VolumeId>(body));
     if (op == AgentOp::kFilled) {
-      const bool filled = co_await IsFilled(host_, volume.head);
+      const auto wait_ns = DecodeBody<std::int64_t>(volume.rest);
+      const Task<bool> asking = wait_ns ? agent_.AwaitFill(volume.head, Duration(wait_ns->head))
+                                        : IsFilled(host_, volume.head);
+      const bool filled = co_await asking;
       co_return Message(EncodeBody(std::uint64_t{filled ? 1U : 0U}));
     }
     ARK_CO_ASSIGN(const PointDescriptor point, co_await FindParent(host_, volume.head));

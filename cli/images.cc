@@ -6,6 +6,7 @@
 
 #include "base/text/quantities.h"
 #include "cli/export.h"
+#include "cli/recovery/instant.h"
 #include "cli/session.h"
 #include "cli/terminal.h"
 #include "proto/agent/history_control.h"
@@ -196,7 +197,9 @@ Status Export(Invocation& call) {
   ARK_ASSIGN(const PointName point, CheckExport(call));
   ARK_ASSIGN(const auto session, Session::Start(call.ark_dir()));
   Origin origin(*session);
-  ARK_TRY(origin.Open(call.ark_dir(), point));
+  if (const Status opened = origin.Open(call.ark_dir(), point); !opened) {
+    return ExplainIfGroup(session->manager(), point.volume, opened.error());
+  }
   DeviceSource data(origin.volume());
   return RunExport(call, session->reactor(),
                    {data, point.volume, origin.volume().point_time(),

@@ -4,10 +4,12 @@
 
 #include <algorithm>
 #include <set>
+#include <thread>
 
 #include "base/tcp.h"
 #include "base/text/quantities.h"
 #include "cli/command.h"
+#include "cli/recovery/dry_run.h"
 #include "cli/recovery/instant.h"
 #include "cli/recovery/jobs.h"
 #include "cli/recovery/local_disk.h"
@@ -15,6 +17,7 @@
 #include "client/point/point_device.h"
 #include "client/restoring/parent.h"
 #include "proto/agent/history_control.h"
+#include "proto/control/admin_client.h"
 #include "proto/history/cluster_history.h"
 
 namespace ark {
@@ -22,8 +25,8 @@ namespace {
 
 // For the stores to hold the present of a volume that is about to be reverted.
 constexpr Duration kSyncLimit = 60s;
-// For --dry-run's estimate: a modest disk.
-constexpr std::uint64_t kUsualBytesPerSecond = 100 * kMiB;
+// For the manager to hear that a writer has let go.
+constexpr Duration kReleaseLimit = 15s;
 
 using Creations = std::vector<v1::CreateVolumeRequest>;
 
@@ -56,6 +59,7 @@ class Restoration {
     return {};
   }
 
+  Session& session() { return *session_; }
   ManagerClient& manager() { return session_->manager(); }
   const std::vector<Disk>& disks() const { return disks_; }
   bool group() const { return group_; }
@@ -72,7 +76,7 @@ class Restoration {
                          {"volumes", names()}});
   }
 
-  Status DryRun() {
+  Status Estimate(std::string deed, std::string place) {
     Reactor& reactor = session_->reactor();
     TcpNetwork network(reactor);
     std::uint64_t bytes = 0;
@@ -81,16 +85,7 @@ class Restoration {
       ARK_ASSIGN(const auto spans, RunTask(reactor, FindDataIn(*past, {0, point.size})));
       for (const ByteRange& span : spans) bytes += span.length;
     }
-    const std::uint64_t rate = rate_ != 0 ? rate_ : kUsualBytesPerSecond;
-    const double seconds = static_cast<double>(bytes) / static_cast<double>(rate);
-    Json json = Describe();
-    json.Set("needed", bytes);
-    json.Set("eta_seconds", seconds);
-    const auto eta = std::chrono::duration_cast<Duration>(std::min(seconds, 1e9) * 1s);
-    call_.Report(json, fmt::format("Would restore {} as {}: {}, which needs up to {} on each "
-                                   "replica. At {} it would fill in {}.",
-                                   spelling(), target(), FormatSize(size()), FormatSize(bytes),
-                                   FormatRate(rate), FormatRoughDuration(eta)));
+    ReportDryRun(call_, {Describe(), std::move(deed), std::move(place), size(), bytes, rate_});
     return {};
   }
 
@@ -119,7 +114,7 @@ class Restoration {
   Result<std::string> Finish() {
     if (!call_.Has("--wait"))
       return "It is ready to use, and fills in the background ('ark job ls').";
-    for (const Disk& disk : disks_) ARK_TRY(AwaitFill(manager(), disk.name));
+    for (const Disk& disk : disks_) ARK_TRY(AwaitFill(call_.ark_dir(), manager(), disk.name));
     return "It is filled.";
   }
 
@@ -181,16 +176,26 @@ Status CheckNamesAreFree(Restoration& restoration, const std::string& name) {
   return {};
 }
 
+// Without a name, a volume goes to the first pool.
+Result<v1::PoolInfo> FindPool(ManagerClient& manager, const std::string& name) {
+  ARK_ASSIGN(const v1::Topology topology, manager.Call(manager_rpc::kGetTopology, {}));
+  for (const v1::PoolInfo& pool : topology.pools()) {
+    if (name.empty() || pool.record().name() == name) return pool;
+  }
+  return Error(ErrorCode::kNotFound, fmt::format("there is no pool{}; see 'ark pool ls'",
+                                                 name.empty() ? "" : " " + Quote(name)));
+}
+
 Status Restore(Invocation& call) {
   ARK_ASSIGN(const PointName point, GivenPastPoint(call));
   if (call.Has("--local") == call.Has("NEWNAME")) {
     return call.WrongUsage("give either NEWNAME for a new volume, or --local FILE");
   }
   if (call.Has("--local")) {
-    for (const char* option : {"--no-fill", "--pool", "--dry-run"}) {
+    for (const char* option : {"--no-fill", "--pool"}) {
       if (call.Has(option)) return call.WrongUsage(fmt::format("--local takes no {}", option));
     }
-    if (call.Has("--bwlimit") && !call.Has("--wait")) {
+    if (call.Has("--bwlimit") && !call.Has("--wait") && !call.Has("--dry-run")) {
       return call.WrongUsage("--local copies nothing without --wait; limit 'ark flatten' instead");
     }
     return RestoreToLocalDisk(call, point);
@@ -203,7 +208,12 @@ Status Restore(Invocation& call) {
   Restoration restoration(call);
   ARK_TRY(restoration.Resolve(point, name));
   ARK_TRY(CheckNamesAreFree(restoration, name));
-  if (call.Has("--dry-run")) return restoration.DryRun();
+  if (call.Has("--dry-run")) {
+    ARK_ASSIGN(const v1::PoolInfo pool, FindPool(restoration.manager(), call.Text("--pool")));
+    return restoration.Estimate(
+        fmt::format("restore {} as {}", restoration.spelling(), restoration.target()),
+        fmt::format("on each replica, where {} is free", FormatSize(pool.available_bytes())));
+  }
   ARK_TRY(restoration.Create(fill, [&](Creations requests) -> Status {
     for (v1::CreateVolumeRequest& request : requests) request.set_pool(call.Text("--pool"));
     v1::CreateVolumeRequest all = requests.back();
@@ -223,17 +233,18 @@ Status Restore(Invocation& call) {
 // The volumes that a revert replaces, and the snapshot that keeps them as they are now.
 class Present {
  public:
-  Present(const Invocation& call, ManagerClient& manager) : call_(call), manager_(manager) {}
+  Present(const Invocation& call, Session& session)
+      : call_(call), session_(session), manager_(session.manager()) {}
 
   Status Add(const std::string& name) {
-    const auto found = FindVolume(manager_, name);
+    const Result<v1::VolumeRecord> found = FindIdle(name);
     if (found.Is(ErrorCode::kNotFound)) {
       return Error(ErrorCode::kNotFound,
                    fmt::format("volume '{}' was removed; bring it back with 'ark restore'", name));
     }
     ARK_TRY(found);
-    ids_.push_back(found->volume().id());
-    if (!found->volume().protect()) {
+    volumes_.push_back(*found);
+    if (!found->protect()) {
       return call_.Confirm(
           fmt::format("volume '{}' keeps no history now, so reverting destroys its present", name));
     }
@@ -273,9 +284,10 @@ class Present {
   // All or nothing. The successors are in the order of Add().
   Status Replace(Creations successors) {
     v1::RemoveVolumeRequest all;
-    for (std::size_t i = 0; i < ids_.size(); ++i) {
+    for (std::size_t i = 0; i < volumes_.size(); ++i) {
+      ARK_TRY(CheckUntouched(volumes_[i]));
       v1::RemoveVolumeRequest& one = i == 0 ? all : *all.add_others();
-      one.set_id(ids_[i]);
+      one.set_id(volumes_[i].id());
       *one.mutable_successor() = std::move(successors[i]);
     }
     ARK_TRY(manager_.Call(manager_rpc::kRemoveVolume, std::move(all)));
@@ -284,13 +296,44 @@ class Present {
 
   // The snapshot, if every disk has it.
   std::optional<std::string> snapshot() const {
-    return pinned_.size() == ids_.size() ? std::optional(snapshot_) : std::nullopt;
+    return pinned_.size() == volumes_.size() ? std::optional(snapshot_) : std::nullopt;
   }
 
  private:
+  // The manager refuses only a writer that is there at the very swap. One that left just before it
+  // may have written after the snapshot, so there must be none from here on.
+  Result<v1::VolumeRecord> FindIdle(const std::string& name) {
+    ARK_ASSIGN(v1::VolumeAndMap found, FindVolume(manager_, name));
+    if (!found.volume().has_holder()) return found.volume();
+    // Taking the volume shows whether its holder is alive.
+    ARK_TRY(session_.Change(name, [](Volume& /*volume*/) { return Status(); }));
+    for (const BootTime end = SystemClock().Now() + kReleaseLimit; SystemClock().Now() < end;
+         std::this_thread::sleep_for(20ms)) {
+      ARK_ASSIGN(found, FindVolume(manager_, name));
+      if (!found.volume().has_holder()) return found.volume();
+    }
+    return OpenedMeanwhile(name);
+  }
+
+  Status CheckUntouched(const v1::VolumeRecord& then) {
+    ARK_ASSIGN(const v1::VolumeAndMap now, FindVolume(manager_, then.name()));
+    if (now.volume().id() == then.id() && now.volume().writer_epoch() == then.writer_epoch()) {
+      return {};
+    }
+    return OpenedMeanwhile(then.name());
+  }
+
+  static Error OpenedMeanwhile(const std::string& name) {
+    return {
+        ErrorCode::kBusy,
+        fmt::format("volume '{}' was opened for writing meanwhile; stop its guest, and try again",
+                    name)};
+  }
+
   const Invocation& call_;
+  Session& session_;
   ManagerClient& manager_;
-  std::vector<std::uint64_t> ids_;
+  std::vector<v1::VolumeRecord> volumes_;
   std::vector<std::string> keepable_;  // Those whose present the stores can take.
   std::string snapshot_;
   std::vector<std::string> pinned_;
@@ -300,9 +343,16 @@ Status Revert(Invocation& call) {
   ARK_ASSIGN(const PointName point, GivenPastPoint(call));
   Restoration restoration(call);
   ARK_TRY(restoration.Resolve(point, ""));
-  if (call.Has("--dry-run")) return restoration.DryRun();
-  Present present(call, restoration.manager());
-  for (const auto& disk : restoration.disks()) ARK_TRY(present.Add(disk.name));
+  if (call.Has("--dry-run")) {
+    return restoration.Estimate(
+        fmt::format("revert {} to {}", restoration.target(), restoration.spelling()),
+        "on each replica");
+  }
+  const std::string refusal = fmt::format("cannot revert '{}'", point.volume);
+  Present present(call, restoration.session());
+  for (const auto& disk : restoration.disks()) {
+    if (const Status added = present.Add(disk.name); !added) return added.error().While(refusal);
+  }
   const Status swapped = restoration.Create(true, [&](Creations successors) {
     // After the point's own pin, so that waiting for this cannot let the point expire.
     const Status pinned = present.Pin();
@@ -310,7 +360,7 @@ Status Revert(Invocation& call) {
     if (!pinned || replaced.Is(ErrorCode::kBusy)) present.Unpin();
     return replaced;
   });
-  if (!swapped) return swapped.error().While(fmt::format("cannot revert '{}'", point.volume));
+  if (!swapped) return swapped.error().While(refusal);
 
   ARK_ASSIGN(std::string state, restoration.Finish());
   std::optional<std::string> undo = present.snapshot();

@@ -128,6 +128,9 @@ Status Succeed(const v1::VolumeRecord& old, v1::CreateVolumeRequest request, con
   request.set_group(old.group());
   request.clear_staged();
   ARK_ASSIGN(v1::VolumeRecord volume, NewVolume(request, leader, change));
+  // At every instant the name stands for exactly one of the two.
+  volume.set_created_ns(old.removed_ns() + 1);
+  volume.set_released_ns(volume.created_ns());
   volume.set_iops_limit(old.iops_limit());
   volume.set_bytes_per_second_limit(old.bytes_per_second_limit());
   change.Put(volume);
@@ -276,9 +279,9 @@ Status Acquire(const v1::AcquireWriterRequest& request, const Leader& leader,
   return {};
 }
 
-Status Remove(const v1::RemoveVolumeRequest& request, const Leader& leader,
+Status Remove(const v1::RemoveVolumeRequest& request, const Leader& leader, std::int64_t now_ns,
               v1::VolumeRecord& volume, Change& change) {
-  MarkRemoved(volume, leader.WallNs());
+  MarkRemoved(volume, now_ns);
   return request.has_successor() ? Succeed(volume, request.successor(), leader, change) : Status();
 }
 
@@ -289,6 +292,8 @@ Status RemoveAll(const v1::RemoveVolumeRequest& request,
   if (std::cmp_greater(2 * (request.others_size() + 1), kRecordsPerChangeMax)) {
     return Error(ErrorCode::kInvalid, "too many volumes for one step");
   }
+  // One instant for all, or a point of a reverted group could mix old disks with new ones.
+  const std::int64_t now_ns = leader.WallNs();
   std::set<std::uint64_t> ids{volume.id()};
   for (const v1::RemoveVolumeRequest& one : request.others()) {
     ARK_ASSIGN(v1::VolumeRecord other, leader.records().FindVolume(one.id(), one.name()));
@@ -299,10 +304,10 @@ Status RemoveAll(const v1::RemoveVolumeRequest& request,
       return Error(ErrorCode::kBehind,
                    fmt::format("volume '{}' has just got a new writer", other.name()));
     }
-    ARK_TRY(Remove(one, leader, other, change));
+    ARK_TRY(Remove(one, leader, now_ns, other, change));
     change.Put(other);
   }
-  return Remove(request, leader, volume, change);
+  return Remove(request, leader, now_ns, volume, change);
 }
 
 void AddStores(const Leader& leader, google::protobuf::RepeatedPtrField<v1::StoreRecord>& out) {

@@ -142,6 +142,13 @@ class Copier {
 
 }  // namespace
 
+Task<Result<std::uint64_t>> CountData(Loop& loop, CopySource& source) {
+  ARK_CO_ASSIGN(const std::vector<ByteRange> spans, co_await FindData(loop, source));
+  std::uint64_t bytes = 0;
+  for (const ByteRange& span : spans) bytes += span.length;
+  co_return bytes;
+}
+
 Task<Result<std::uint64_t>> CopyData(Loop& loop, CopySource& source, CopyTarget& target,
                                      CopyOptions options) {
   Copier copier(loop, source, target, std::move(options));

@@ -57,6 +57,9 @@ struct CopyOptions {
   std::function<void(std::uint64_t done, std::uint64_t total)> progress{};
 };
 
+// How many bytes a copy would have to read.
+Task<Result<std::uint64_t>> CountData(Loop& loop, CopySource& source);
+
 // Returns how many bytes were written: blocks of zeros become holes too. The caller finishes the
 // target.
 Task<Result<std::uint64_t>> CopyData(Loop& loop, CopySource& source, CopyTarget& target,

@@ -218,9 +218,13 @@ Result<Destination> InspectDestination(const std::string& path) {
   if (path == "-" || path == "/dev/stdout" || path == "/dev/fd/1" || path == "/proc/self/fd/1") {
     return Destination::kStandardOutput;
   }
+  const std::filesystem::path folder = (std::filesystem::path(".") / path).parent_path();
   struct stat facts{};
   if (stat(path.c_str(), &facts) != 0) {
-    if (errno == ENOENT && !path.empty() && !path.ends_with('/')) return Destination::kNothing;
+    if (errno == ENOENT && !path.empty() && !path.ends_with('/') &&
+        access(folder.c_str(), W_OK) == 0) {
+      return Destination::kNothing;
+    }
     return Error::FromErrno(errno, "cannot write " + Quote(path));
   }
   if (S_ISDIR(facts.st_mode)) return Error::FromErrno(EISDIR, "cannot write " + Quote(path));

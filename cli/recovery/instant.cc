@@ -1,6 +1,6 @@
 #include "cli/recovery/instant.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <set>
@@ -25,7 +25,9 @@ Result<PointDescriptor> Ask(const Invocation& call, Reactor& reactor, const Poin
 Result<std::set<std::string>> MembersOf(ManagerClient& manager, const std::string& name) {
   std::set<std::string> live;
   std::set<std::string> removed;
-  if (FindVolume(manager, name)) return live;
+  const auto found = FindVolume(manager, name);
+  if (found) return live;
+  if (!found.Is(ErrorCode::kNotFound)) return found.error();
   v1::ListVolumesRequest request;
   request.set_include_removed(true);
   ARK_ASSIGN(const v1::VolumeList list, manager.Call(manager_rpc::kListVolumes, request));
@@ -33,6 +35,16 @@ Result<std::set<std::string>> MembersOf(ManagerClient& manager, const std::strin
     if (volume.group() == name) (volume.removed_ns() == 0 ? live : removed).insert(volume.name());
   }
   return live.empty() ? removed : live;
+}
+
+Error ExplainIfGroup(ManagerClient& manager, const std::string& name, const Error& failure) {
+  if (failure.code() != ErrorCode::kNotFound) return failure;
+  const auto members = MembersOf(manager, name);
+  if (!members || members->empty()) return failure;
+  return {ErrorCode::kInvalid,
+          fmt::format("'{}' is a group, and a file holds one disk; name each of {} with the same "
+                      "time or snapshot",
+                      name, fmt::join(*members, ", "))};
 }
 
 Result<PointName> GivenPastPoint(Invocation& call) {

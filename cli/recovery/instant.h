@@ -13,6 +13,9 @@ namespace ark {
 // The disks of a group, even if all have been removed. None if `name` is no group.
 Result<std::set<std::string>> MembersOf(ManagerClient& manager, const std::string& name);
 
+// For a command that takes one disk: `failure`, unless its cause is that `name` is a group.
+Error ExplainIfGroup(ManagerClient& manager, const std::string& name, const Error& failure);
+
 // The parameter POINT, which must say when.
 Result<PointName> GivenPastPoint(Invocation& call);
 

@@ -5,17 +5,20 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <thread>
 
 #include "base/text/quantities.h"
 #include "cli/command.h"
 #include "cli/session.h"
 #include "cli/terminal.h"
+#include "proto/agent/messages.h"
+#include "proto/agent/socket.h"
 
 namespace ark {
 namespace {
 
-constexpr Duration kPollInterval = 50ms;
+// As often as agents report their progress.
+constexpr Duration kProgressPeriod = 1s;
+constexpr Duration kPeriodWithoutAgent = 250ms;
 // A fill that has not moved for this long goes on, but the wait for it does not.
 constexpr Duration kStallLimit = 120s;
 
@@ -24,15 +27,26 @@ v1::RestoreReport ReportOf(const v1::ClusterStatus& status, std::uint64_t volume
   return found != status.restores().end() ? *found : v1::RestoreReport();
 }
 
-Status FollowFill(ManagerClient& manager, std::uint64_t id) {
+// Returns once this host's agent hears that the volume is filled, or else after a while.
+Task<Status> AwaitNews(Reactor& reactor, std::string ark_dir, VolumeId volume) {
+  const BootTime asked = reactor.Now();
+  const std::int64_t wait_ns = kProgressPeriod.count();
+  const Result<std::string> reply =
+      co_await AskAgent(reactor, ark_dir, AgentOp::kFilled, EncodeBody(volume, EncodeBody(wait_ns)),
+                        2 * kProgressPeriod);
+  if (!reply) co_await reactor.Sleep(asked + kPeriodWithoutAgent - reactor.Now());
+  co_return Status();
+}
+
+Status FollowFill(const std::string& ark_dir, ManagerClient& manager, std::uint64_t id) {
+  ARK_ASSIGN(const auto reactor, EpollReactor::Create());
   ProgressBar bar("Restoring");
   v1::GetVolumeRequest request;
   request.set_id(id);
   std::uint64_t done = 0;
   std::uint64_t rate = 0;
   BootTime moved = SystemClock().Now();
-  for (std::string obstacle = "no agent is filling it"; !Interrupted();
-       std::this_thread::sleep_for(kPollInterval)) {
+  for (std::string obstacle = "no agent is filling it";;) {
     if (const auto found = manager.Call(manager_rpc::kGetVolume, request)) {
       const v1::ParentPoint& parent = found->volume().parent();
       if (parent.filled()) return {};
@@ -56,8 +70,8 @@ Status FollowFill(ManagerClient& manager, std::uint64_t id) {
     if (SystemClock().Now() - moved > kStallLimit + one_piece) {
       return Error(ErrorCode::kTimedOut, obstacle);
     }
+    ARK_TRY(RunTask(*reactor, AwaitNews(*reactor, ark_dir, VolumeId(id))));
   }
-  return Error(ErrorCode::kUnavailable, "interrupted");
 }
 
 const char* StateOf(const v1::ParentPoint& parent, const v1::RestoreReport& report) {
@@ -109,7 +123,7 @@ Result<v1::VolumeRecord> FindRestored(ManagerClient& manager, const std::string&
 Status WatchJob(Invocation& call) {
   ARK_ASSIGN(const std::string name, call.Name("NAME"));
   ManagerClient manager(call.ark_dir());
-  ARK_TRY(AwaitFill(manager, name));
+  ARK_TRY(AwaitFill(call.ark_dir(), manager, name));
   call.Report(Json::Object({{"name", name}, {"state", "done"}}), name + " is filled.");
   return {};
 }
@@ -153,10 +167,10 @@ const CommandFamily kFamily(Section::kImages, [] {
 
 }  // namespace
 
-Status AwaitFill(ManagerClient& manager, const std::string& name) {
+Status AwaitFill(const std::string& ark_dir, ManagerClient& manager, const std::string& name) {
   ARK_ASSIGN(const v1::VolumeRecord volume, FindRestored(manager, name));
   CatchInterrupts();
-  Status filled = FollowFill(manager, volume.id());
+  Status filled = FollowFill(ark_dir, manager, volume.id());
   if (filled || filled.Is(ErrorCode::kNotFound)) return filled;
   return Error(filled.error().code(),
                fmt::format("volume '{}' exists but is not yet filled: {}. Its job stays; see "

@@ -9,7 +9,9 @@
 #include <tuple>
 
 #include "base/text/quantities.h"
+#include "cli/recovery/dry_run.h"
 #include "cli/recovery/foreground.h"
+#include "cli/recovery/instant.h"
 #include "cli/session.h"
 #include "cli/terminal.h"
 #include "proto/history/cluster_history.h"
@@ -39,7 +41,7 @@ Result<bool> ClaimFile(const Invocation& call, const std::string& path, Destinat
         ErrorCode::kInvalid,
         fmt::format("{} is not a regular file; 'ark export' can write to it", Quote(path)));
   }
-  if (destination == Destination::kFile) {
+  if (destination == Destination::kFile && !call.Has("--dry-run")) {
     ARK_TRY(call.Confirm(
         fmt::format("{} exists, and restoring to it destroys what it holds", Quote(path))));
   }
@@ -146,9 +148,21 @@ Status RestoreToLocalDisk(Invocation& call, const PointName& point) {
   ARK_ASSIGN(const Destination destination, InspectDestination(path));
   ARK_ASSIGN(const bool replace, ClaimFile(call, path, destination));
   ARK_ASSIGN(const auto session, Session::Start(call.ark_dir()));
-  ARK_ASSIGN(const std::unique_ptr<Volume> past, session->OpenForReading(point));
+  const Result<std::unique_ptr<Volume>> opened = session->OpenForReading(point);
+  if (!opened) return ExplainIfGroup(session->manager(), point.volume, opened.error());
+  const std::unique_ptr<Volume>& past = *opened;
   const WallTime time = past->point_time().value_or(point.time);
   const std::string resolved = fmt::format("{}@{}", point.volume, FormatTime(time));
+  Json json =
+      Json::Object({{"file", path}, {"size", past->size()}, {"point", resolved}, {"at", time}});
+  if (call.Has("--dry-run")) {
+    DeviceSource source(*past);
+    ARK_ASSIGN(const std::uint64_t bytes,
+               RunTask(session->reactor(), CountData(session->reactor(), source)));
+    ReportDryRun(call, {json, fmt::format("restore {} to {}", resolved, path), "in that file",
+                        past->size(), bytes, limit});
+    return {};
+  }
   std::string text = fmt::format("Restored {} to {} (qcow2).", resolved, path);
   std::optional<std::string> pinned;
 
@@ -170,12 +184,8 @@ Status RestoreToLocalDisk(Invocation& call, const PointName& point) {
         "Flatten it: ark flatten {0} --qmp qmp.sock    (without --qmp if no guest is using it)",
         path, *pinned);
   }
-  call.Report(Json::Object({{"file", path},
-                            {"size", past->size()},
-                            {"point", resolved},
-                            {"at", time},
-                            {"snapshot", pinned}}),
-              text);
+  json.Set("snapshot", pinned);
+  call.Report(json, text);
   return {};
 }
 

@@ -1,5 +1,6 @@
 cli_sources += files(
   'bisect.cc',
+  'dry_run.cc',
   'files.cc',
   'foreground.cc',
   'instant.cc',

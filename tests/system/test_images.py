@@ -1,5 +1,6 @@
 """ark import and export, checked with qemu-img."""
 
+import contextlib
 import os
 import pty
 import re
@@ -195,6 +196,46 @@ def test_export_writes_to_a_pipe_holes_included(shared):
     assert f"{volume}@20".encode() in done.stderr
     shared.fails("export", volume, "-", "--format", "qcow2", saying="regular file")
     shared.fails("export", volume, "/dev/full", saying="No space")
+
+
+@contextlib.contextmanager
+def loop_device(file, sector_bytes=512):
+    """Needs root."""
+    device = run("losetup", "--find", "--show", "--sector-size", sector_bytes, file).stdout.strip()
+    try:
+        yield device
+    finally:
+        run("losetup", "--detach", device)
+
+
+@pytest.mark.parametrize("sector_bytes", [512, 4096])
+def test_export_overwrites_a_block_device_and_no_more_of_it(shared, scratch, rng, sector_bytes):
+    size, volume, copy = 12 * MIB + 512, shared.new_name(), shared.new_name()
+    pieces = [(4096, 512), (MIB + 512, 6 * MIB), (9 * MIB, 8)]
+    image = make_raw(scratch / "in.raw", size, rng, pieces)
+    shared.ark("import", image, volume)
+    old = rng.randbytes(16 * MIB)
+    (scratch / "disk").write_bytes(old)
+    with loop_device(scratch / "disk", sector_bytes) as device:
+        export = ("export", f"{volume}@latest", device)
+        shared.fails(*export, saying="destroys(?s:.*)--yes")
+        shared.fails(*export, "--yes", "--format", "qcow2", saying="regular file")
+        shared.fails("export", shared.create("17M"), device, "--yes", saying="too small")
+        # As a mounted filesystem holds it.
+        with os.fdopen(os.open(device, os.O_RDONLY | os.O_EXCL), "rb") as claimed:
+            shared.fails(*export, "--yes", saying="busy")
+            assert_same_bytes(claimed.read(), old)
+        shared.ark(*export, "--yes")
+        # Below the device's cache.
+        assert_same_bytes((scratch / "disk").read_bytes(), image.read_bytes() + old[size:])
+        shared.ark("import", device, copy)
+    assert_same_bytes(shared.read(copy), image.read_bytes() + old[size:])
+
+
+def test_export_blames_a_silent_manager_and_not_the_agent(cluster, scratch):
+    volume = cluster.create("1M")
+    cluster.freeze("manager")
+    cluster.fails("export", f"{volume}@latest", scratch / "out", saying="no manager could serve")
 
 
 def test_a_live_export_fails_if_a_writer_comes_meanwhile(shared):

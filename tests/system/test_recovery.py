@@ -138,6 +138,22 @@ def test_local_restore_that_waits_needs_no_pin(shared, spoiled, scratch):
     assert snapshots(shared, spoiled.name) == []
 
 
+def test_a_dry_run_of_a_local_restore_touches_nothing(shared, spoiled, scratch):
+    (scratch / "old").write_text("precious")
+    plan = shared.json("restore", spoiled.point, "--local", scratch / "old", "--dry-run",
+                       "--bwlimit", "512K")
+    assert (plan["size"], plan["needed"], plan["eta_seconds"]) == (8 * MIB, MIB, 2)
+    shared.fails("restore", spoiled.point, "--local", scratch / "no/a", "--dry-run", saying="no/a")
+    assert (scratch / "old").read_text() == "precious" and snapshots(shared, spoiled.name) == []
+
+
+def test_a_group_is_not_put_into_one_file(shared, spoiled, scratch):
+    group = shared.new_name()
+    shared.ark("group", "create", group, spoiled.name)
+    for command in ("restore", f"{group}@latest", "--local"), ("export", f"{group}@latest"):
+        shared.fails(*command, scratch / "a", saying=f"is a group.*{spoiled.name}")
+
+
 def test_failed_local_restore_leaves_no_file_and_no_pin(shared, spoiled, scratch):
     shared.fails("restore", spoiled.point, "--local", scratch / "no/folder", saying="no/folder")
     shared.fails("restore", spoiled.point, "--local", "/dev/null", saying="not a regular file")

@@ -1,11 +1,12 @@
 """Instant restore, thin clones and revert."""
 
+import json
 import re
 import select
 import time
 from pathlib import Path
 
-from harness import KIB, MIB, assert_same_bytes, run, wait_until
+from harness import KIB, MIB, PATIENCE, assert_same_bytes, run, wait_until
 
 SIZE = 24 * MIB
 # A fill that does not finish while a test runs.
@@ -70,6 +71,7 @@ def test_a_dry_run_and_a_refused_restore_change_nothing(shared, scratch, rng):
     name, point, _ = make_past(shared, scratch, rng)
     plan = shared.json("restore", point, "never", "--dry-run", "--bwlimit", "4M")
     assert (plan["size"], plan["needed"], plan["eta_seconds"]) == (SIZE, 16 * MIB, 4)
+    shared.fails("restore", point, "never", "--dry-run", "--pool", "absent", saying="pool 'absent'")
     shared.fails("info", "never", saying="does not exist")
     shared.fails("restore", point, name, saying="exists")
     shared.fails("restore", point, "never", "--no-fill", "--wait", saying="no fill", status=2)
@@ -89,6 +91,32 @@ def test_a_revert_is_refused_under_a_writer_and_can_be_undone(shared, scratch, r
     shared.ark("revert", undo, "--wait")
     assert_same_bytes(shared.read(name), present)
     assert_same_bytes(shared.read(point), past)
+
+
+def test_the_undo_of_a_revert_has_the_last_write_of_a_guest_that_is_just_leaving(shared, rng):
+    name = shared.create("1M")
+    shared.ark("snapshot", "create", f"{name}@empty")
+    for _ in range(6):
+        with shared.open(name) as disk:
+            revert = shared.spawn("--json", "revert", f"{name}@empty")
+            for last in range(1, rng.randrange(2, 100)):
+                disk(f"write -P {last} 0 4k")
+        answer, complaint = revert.communicate(timeout=PATIENCE)
+        assert revert.returncode == 0 or "cannot revert" in complaint
+        shared.qemu_io(json.loads(answer)["undo"] if revert.returncode == 0 else name,
+                       f"read -P {last} 0 4k")
+
+
+def test_a_revert_keeps_the_last_write_of_a_guest_that_died_with_its_agent(cluster):
+    name = cluster.create("1M")
+    cluster.ark("snapshot", "create", f"{name}@empty")
+    disk = cluster.open(name)
+    cluster.kill("agent")
+    disk("write -P 9 0 4k")
+    disk.process.kill()
+    cluster.up()
+    cluster.qemu_io(cluster.json("revert", f"{name}@empty")["undo"], "read -P 9 0 4k")
+    cluster.qemu_io(name, "read -P 0 0 4k")
 
 
 def test_a_revert_gets_past_stores_that_the_damage_has_filled(make_cluster, rng, scratch):

@@ -27,6 +27,11 @@ def proc_figure(pid: int, file: str, key: str) -> int:
     return next(int(line.split()[1]) for line in lines if line.startswith(key + ":"))
 
 
+def cpu_seconds(pid: int) -> float:
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return max(int(user) + int(system), 1) / os.sysconf("SC_CLK_TCK")
+
+
 def watch(seconds: float) -> tuple[float, float]:
     began = time.time()
     time.sleep(seconds)
@@ -131,6 +136,7 @@ def catch_up(cluster: Cluster, settings: Settings, report: Report) -> list[list[
 class Scaling:
     writes: int
     load_seconds: float
+    cpu_seconds: float
     slowest_open_seconds: float
     rss_mib: float
 
@@ -142,8 +148,9 @@ def program(settings: Settings, name: str) -> str:
     return str(path)
 
 
-def load_store(settings: Settings, folder: Path, writes: int) -> tuple[list[str], float, int]:
-    """Returns what history-load printed, how long it took, and the store's peak memory in KiB."""
+def load_store(settings: Settings, folder: Path,
+               writes: int) -> tuple[list[str], float, float, int]:
+    """What history-load printed, how long it took, and the store's CPU time and peak KiB."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -161,7 +168,8 @@ def load_store(settings: Settings, folder: Path, writes: int) -> tuple[list[str]
             began = time.monotonic()
             printed = run([loader, f"127.0.0.1:{port}", str(writes)])
             took = time.monotonic() - began
-            return printed.splitlines(), took, proc_figure(store.pid, "status", "VmHWM")
+            return (printed.splitlines(), took, cpu_seconds(store.pid),
+                    proc_figure(store.pid, "status", "VmHWM"))
         finally:
             store.terminate()
 
@@ -169,7 +177,7 @@ def load_store(settings: Settings, folder: Path, writes: int) -> tuple[list[str]
 def long_history(settings: Settings, writes: int) -> Scaling:
     note(f"History: {writes:,} small writes")
     folder = settings.folder / f"history-{writes}"
-    (created, *samples), load_seconds, load_kib = load_store(settings, folder / "store", writes)
+    (created, *samples), seconds, cpu, load_kib = load_store(settings, folder / "store", writes)
     cluster = Cluster(settings.ark, folder / "cluster")
     try:
         cluster.ark("up", "--chunk-servers", "1", "--device-size", "128M", "--stores", "0")
@@ -186,7 +194,7 @@ def long_history(settings: Settings, writes: int) -> Scaling:
         serve_kib = proc_figure(pids(cluster, "store")[0], "status", "VmHWM")
     finally:
         cluster.ark("down")
-    return Scaling(writes, load_seconds, max(opens), max(load_kib, serve_kib) / 1024)
+    return Scaling(writes, seconds, cpu, max(opens), max(load_kib, serve_kib) / 1024)
 
 
 def scaling(settings: Settings, report: Report) -> None:
@@ -194,14 +202,17 @@ def scaling(settings: Settings, report: Report) -> None:
     small, large = runs = [long_history(settings, writes) for writes in (most // 10, most)]
     report.sections["long_history"] = [asdict(each) for each in runs]
     print_table("A history of 512-byte writes",
-                ["Writes", "Storing them, s", "Slowest open of 20, s", "Store's peak RSS, MiB"],
-                [[f"{each.writes:,}", number(each.load_seconds), number(each.slowest_open_seconds),
-                  number(each.rss_mib)] for each in runs])
+                ["Writes", "Storing them, s", "Store's CPU, s", "Slowest open of 20, s",
+                 "Store's peak RSS, MiB"],
+                [[f"{each.writes:,}", number(each.load_seconds), number(each.cpu_seconds),
+                  number(each.slowest_open_seconds), number(each.rss_mib)] for each in runs])
     report.at_most(f"Opening a point among {most:,} writes", large.slowest_open_seconds, 1, " s")
     report.at_most("Store's memory for that history", large.rss_mib, 512, " MiB")
-    growth = max(large.load_seconds / small.load_seconds, large.rss_mib / small.rss_mib,
+    # The elapsed time is mostly the sender's and the device's flushes, and varies by half. Linear
+    # work comes out at exactly 1, so this has the same allowance for noise as the other pairs.
+    growth = max(large.cpu_seconds / small.cpu_seconds, large.rss_mib / small.rss_mib,
                  large.slowest_open_seconds / small.slowest_open_seconds)
-    report.at_most("Growth of time or memory for 10× the writes", growth, 10, "×")
+    report.at_most("Time or memory for each write, with 10× the writes", growth / 10, 1.2, "×")
 
 
 def run_section(cluster: Cluster, settings: Settings, report: Report) -> None:

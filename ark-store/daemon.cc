@@ -7,12 +7,14 @@
 
 #include "ark-store/encryption.h"
 #include "ark-store/orphans.h"
+#include "ark-store/pacer.h"
 #include "ark-store/point_server.h"
 #include "ark-store/store_folder.h"
 #include "base/epoll_reactor.h"
 #include "base/log.h"
 #include "base/mailbox.h"
 #include "base/tcp.h"
+#include "base/text/quantities.h"
 #include "proto/control/manager_client.h"
 #include "proto/control/manager_link.h"
 #include "proto/history/cluster_history.h"
@@ -31,8 +33,8 @@ constexpr Duration kHealPeriod = 2s;
 // A store may miss a request without ever having seemed down.
 constexpr Duration kComparePeriod = 60s;
 constexpr Duration kConfirmPeriodMax = 5s;
-// Merging rests this many times as long as it works, unless space is short.
-constexpr int kMergeRestFactor = 3;
+constexpr Duration kPatrolPeriod = 60s;
+constexpr Duration kNotableWait = 1s;
 
 class StoreDaemon {
  public:
@@ -58,16 +60,17 @@ class StoreDaemon {
     record.set_host(options_.host);
     record.set_path(options_.folder);
 
-    threads_.emplace_back([this] { reactor_.RunUntil([this] { return points_stopped_; }); });
-    threads_.emplace_back([this] { Pulse(); });
-    threads_.emplace_back([this] { Merge(); });
-    threads_.emplace_back([this] { Heal(); });
-    threads_.emplace_back([this] { KeepOrphans(); });
     if (!options_.managers.empty()) {
       manager_ = std::make_unique<ManagerClient>(options_.managers);
     } else if (!options_.ark_dir.empty()) {
       manager_ = std::make_unique<ManagerClient>(options_.ark_dir);
     }
+    threads_.emplace_back([this] { reactor_.RunUntil([this] { return points_stopped_; }); });
+    threads_.emplace_back([this] { Pulse(); });
+    threads_.emplace_back([this] { Merge(); });
+    threads_.emplace_back([this] { Heal(); });
+    threads_.emplace_back([this] { Patrol(); });
+    threads_.emplace_back([this] { KeepOrphans(); });
     if (manager_ != nullptr) threads_.emplace_back([this, record] { FollowManager(record); });
     return {};
   }
@@ -172,45 +175,65 @@ class StoreDaemon {
     if (link_ != nullptr) link_->Send(heartbeat);
   }
 
+  Pacer NewPacer() {
+    return {options_.data_address, [this] {
+              const std::scoped_lock lock(mutex_);
+              return map_;
+            }};
+  }
+
   void Merge() {
-    Duration rest{};
-    while (Rest(rest)) {
-      const BootTime start = SystemClock().Now();
-      const bool worked = store_.MergeStep();
-      const Duration took = SystemClock().Now() - start;
-      rest = !worked ? kUpkeepPeriod : took * (store_.tight() ? 0 : kMergeRestFactor);
-    }
+    Pacer pacer = NewPacer();
+    const Pace pace = [&pacer](bool behind) { return pacer.Step(behind); };
+    do {
+      pacer.Restart();
+      const BootTime began = SystemClock().Now();
+      while (store_.MergeStep(pace)) continue;
+      if (const Duration waited = pacer.Restart(); waited >= kNotableWait) {
+        Log(LogLevel::kInfo, "merging took {}, and gave way to guests for {} of that",
+            FormatRoughDuration(SystemClock().Now() - began), FormatRoughDuration(waited));
+      }
+    } while (Rest(kUpkeepPeriod));
+  }
+
+  // Nothing without a catalog: it cannot know that there is nobody to ask.
+  std::optional<Store::Peers> KnownPeers() {
+    const std::scoped_lock lock(mutex_);
+    if (manager_ != nullptr && revision_ == 0) return std::nullopt;
+    Store::Peers peers;
+    for (const auto& [address, peer] : peers_) peers.push_back(peer);
+    return peers;
   }
 
   void Heal() {
     while (Rest(kHealPeriod)) {
-      std::unique_lock lock(mutex_);
-      // Without a catalog, it cannot know that there is nobody to ask.
-      if (manager_ != nullptr && revision_ == 0) continue;
-      Store::Peers peers;
-      for (const auto& [address, peer] : peers_) peers.push_back(peer);
-      lock.unlock();
-      store_.Heal(peers);
+      if (const auto peers = KnownPeers()) store_.Heal(*peers);
     }
   }
 
-  // Requires the mutex. While a store is away, nobody knows which copies it has.
-  bool OrphansDue() const { return all_up_ && roster_ != roster_checked_; }
+  void Patrol() {
+    Pacer pacer = NewPacer();
+    while (Rest(kPatrolPeriod)) {
+      pacer.Restart();
+      store_.Patrol(KnownPeers().value_or(Store::Peers()),
+                    [&pacer](bool behind) { return pacer.Step(behind); });
+    }
+  }
+
+  // Requires the mutex.
+  bool OrphansDue() const { return roster_changes_ != roster_changes_checked_; }
 
   void KeepOrphans() {
     std::string complaint;
     for (std::unique_lock lock(mutex_); !stopping_; lock.lock()) {
       changed_.wait_for(lock, kComparePeriod, [this] { return stopping_ || OrphansDue(); });
       if (stopping_) return;
-      if (!all_up_) {
-        lock.unlock();
-        continue;
-      }
-      const std::string roster = roster_;
+      const std::uint64_t roster_changes = roster_changes_;
       const std::vector<Colleague> colleagues = colleagues_;
       const std::set<std::uint64_t> fed = fed_volumes_;
       const std::set<HistoryKey> homed = homed_;
       lock.unlock();
+      if (colleagues.empty()) continue;
       const Status copied = CopyOrphans(store_, colleagues, [&](const HistoryKey& key) {
         if (key.cluster != cluster_.load() || !fed.contains(key.volume.value))
           return Feeding::kNone;
@@ -224,7 +247,7 @@ class StoreDaemon {
         continue;
       }
       lock.lock();
-      roster_checked_ = roster;
+      roster_changes_checked_ = roster_changes;
       lock.unlock();
       SendHeartbeat();
     }
@@ -301,22 +324,22 @@ class StoreDaemon {
   }
 
   void NoteColleagues(const v1::Catalog& catalog) {
+    Result<ClusterMap> map = DecodeMap(catalog.map());
     const std::scoped_lock lock(mutex_);
+    if (map) map_ = std::make_shared<const ClusterMap>(std::move(*map));
     revision_ = catalog.revision();
     auto known = std::exchange(peers_, {});
     colleagues_.clear();
-    roster_.clear();
-    all_up_ = true;
+    const std::string old_roster = std::exchange(roster_, {});
     for (const v1::StoreRecord& store : catalog.stores()) {
-      colleagues_.push_back({store.id(), store.draining()});
+      colleagues_.push_back({store.id(), store.draining(), store.up() || store.id() == id_});
       roster_ += store.SerializeAsString();
       if (store.id() == id_) continue;
-      all_up_ = all_up_ && (store.up() || store.draining());
       auto& peer = peers_[store.rpc_address()] = known[store.rpc_address()];
       if (peer == nullptr) peer = ConnectStore(store.rpc_address());
       colleagues_.back().api = peer;
     }
-    if (!all_up_) roster_checked_.clear();
+    if (roster_ != old_roster) ++roster_changes_;
     fed_volumes_.clear();
     homed_.clear();
     for (const v1::VolumeRecord& volume : catalog.volumes()) {
@@ -350,9 +373,10 @@ class StoreDaemon {
   std::vector<Colleague> colleagues_;
   std::set<std::uint64_t> fed_volumes_;
   std::set<HistoryKey> homed_;
-  bool all_up_ = false;
-  std::string roster_;          // Changes when the set of stores does.
-  std::string roster_checked_;  // For which the orphans were last looked after.
+  std::shared_ptr<const ClusterMap> map_;
+  std::string roster_;  // Changes when a store comes or goes.
+  std::uint64_t roster_changes_ = 0;
+  std::uint64_t roster_changes_checked_ = 0;  // When the orphans were last looked after.
   std::unique_ptr<StoreLink> link_;
   std::vector<std::thread> threads_;
 };

@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <set>
 
+#include "ark-store/keeps.h"
 #include "ark-store/readings.h"
+#include "ark-store/table_check.h"
 #include "base/codec.h"
 #include "base/log.h"
 #include "base/text/times.h"
@@ -24,66 +26,6 @@ constexpr Duration kPastDelay = 1s;
 constexpr Duration kPastPatience = 15s;
 constexpr int kFindingsMax = 200;
 constexpr int kCopyPassesMax = 8;
-
-// The entries that lie in each piece, by the piece's position.
-using PieceMap = std::map<std::uint32_t, std::vector<Entry>>;
-
-struct TableDamage {
-  PieceMap pieces;
-  std::optional<Error> structure;  // In the header, the index or a batch's records.
-};
-
-Status CheckBatches(const Table& table, File& file, const PieceMap& indexed) {
-  const std::uint64_t end = table.info().data_bytes();
-  for (std::uint64_t position = sizeof(TableHeader); position < end;) {
-    const auto batch = ReadBatch(file, position, end);
-    if (!batch) return batch.error().While(fmt::format("{} at byte {}", table.path(), position));
-    position += batch->header.payload_position();
-    for (const Piece& piece : batch->pieces) {
-      if (!indexed.contains(static_cast<std::uint32_t>(position))) {
-        ARK_TRY(table.ReadPiece(position, piece, Buffer::Allocate(piece.raw_bytes).bytes()));
-      }
-      position += piece.stored_bytes;
-    }
-  }
-  return {};
-}
-
-Status CheckTable(const Table& table, PieceMap& damaged) {
-  ARK_ASSIGN(const auto file, table.file());
-  ARK_TRY(table.CheckDirectory());
-  Table::PageCache cache;
-  std::vector<Entry> entries;
-  ARK_TRY(table.Find({0, kVolumeBytesMax}, cache, entries));
-  PieceMap pieces;
-  for (const Entry& entry : entries) {
-    if (entry.has_data()) pieces[entry.position].push_back(entry);
-  }
-  for (const auto& [position, users] : pieces) {
-    const Piece& piece = users.front().piece;
-    if (!table.ReadPiece(position, piece, Buffer::Allocate(piece.raw_bytes).bytes())) {
-      damaged.emplace(position, users);
-    }
-  }
-  ARK_TRY(table.Marks());
-  if (!table.info().layer()) ARK_TRY(CheckBatches(table, *file, pieces));
-  // An append may be rewriting an open segment's header just now.
-  if (!ReadTableHeader(*file, table.path())) ARK_TRY(ReadTableHeader(*file, table.path()));
-  return {};
-}
-
-// By name, so that a file which was deleted or replaced while it is open is noticed too.
-TableDamage FindDamage(const VolumeHistory& history, const Table& table) {
-  TableDamage damage;
-  const spb::TableInfo& info = table.info();
-  Status checked = CheckTable(table, damage.pieces);
-  if (const auto named = OpenTable(history.shelf(), history.key(), info)->file();
-      checked && !named && history.Uses(info.number())) {
-    checked = named.error();
-  }
-  if (!checked) damage.structure = checked.error();
-  return damage;
-}
 
 spb::FetchRequest FetchOf(const HistoryKey& key, ByteRange range = {}) {
   spb::FetchRequest request;
@@ -146,7 +88,8 @@ Result<spb::Manifest> FetchManifest(const HistoryKey& key, StoreApi& peer) {
 }
 
 // Replacing a history must not cost it a snapshot, or the end of a run that the peer missed.
-Status CheckHoldsAll(const spb::Manifest& theirs, const spb::Manifest& mine) {
+Status CheckHoldsAll(spb::Manifest theirs, const spb::Manifest& mine) {
+  ARK_TRY(CarryKeeps(mine, theirs));
   const spb::StreamState& state = theirs.state();
   const bool has_runs = std::ranges::all_of(mine.state().runs(), [&](const spb::Run& run) {
     const Stamp last = FromMessage(run.last());
@@ -159,11 +102,7 @@ Status CheckHoldsAll(const spb::Manifest& theirs, const spb::Manifest& mine) {
              return FromMessage(other.first()) <= last && FromMessage(other.last()) >= ended;
            });
   });
-  const bool has_snapshots = std::ranges::all_of(mine.pins(), [&](const spb::Pin& pin) {
-    return pin.snapshot().empty() ||
-           std::ranges::count(theirs.pins(), pin.snapshot(), &spb::Pin::snapshot) > 0;
-  });
-  if (has_runs && has_snapshots) return {};
+  if (has_runs) return {};
   return Error(ErrorCode::kStale, "the other store lacks points that this one has");
 }
 
@@ -222,7 +161,6 @@ class HistoryCopier {
     }
     if (manifest.has_merge()) manifest.mutable_merge()->set_first_output(first_output);
     manifest.set_wants_past(false);
-    *manifest.mutable_holds() = mine.holds().empty() ? manifest.holds() : mine.holds();
     return manifest;
   }
 
@@ -238,7 +176,7 @@ class HistoryCopier {
     }
     info.set_number(history_.ReserveTableNumber());
     info.clear_origin();
-    info.set_in_layer_folder(info.layer() && history_.shelf().has_layer_folder());
+    info.set_in_layer_folder(info.layer() && history_.shelf().LayersFit());
     if (const Status copied = CopyTable(history_, peer_, context_, source, info); !copied) {
       Discard(info);
       return copied;
@@ -359,6 +297,37 @@ void FetchPast(VolumeHistory& history, const MendContext& context) {
   });
 }
 
+Status NoteVerified(spb::Manifest& manifest, const TableList& /*tables*/) {
+  manifest.set_verified_at_age(manifest.age());
+  return {};
+}
+
+Duration TimeUnchecked(const VolumeHistory& history) {
+  Duration unchecked{};
+  history.Inspect([&](const spb::Manifest& manifest, const spb::StreamState& /*state*/) {
+    unchecked = Duration(manifest.age() - manifest.verified_at_age());
+    if (manifest.verified_at_age() == 0) unchecked = std::max(unchecked, kRecheckPeriodMin);
+  });
+  return unchecked;
+}
+
+// Merging goes on meanwhile. The tables that it frees are passed over, and not kept on the device.
+bool LooksIntact(VolumeHistory& history, const MendContext& context, const Pace& pace) {
+  TableList all = history.Snapshot().tables;
+  // Only the list keeps the open segment's table, which comes last.
+  std::shared_ptr<const Table> table = all.empty() ? nullptr : all.back();
+  const std::vector<std::weak_ptr<const Table>> tables(all.rbegin(), all.rend());
+  all.clear();
+  for (const auto& next : tables) {
+    table = next.lock();
+    if (table == nullptr || context.stopping) continue;
+    const bool behind = TimeUnchecked(history) >= 2 * kVerifyPeriod;
+    const TableDamage damage = FindDamage(history, *table, [&] { return pace(behind); });
+    if (damage.structure || !damage.pieces.empty()) return false;
+  }
+  return history.MendManifest().has_value() && !history.damage();
+}
+
 }  // namespace
 
 Status CopyFromAnyPeer(VolumeHistory& history, const MendContext& context) {
@@ -402,25 +371,34 @@ void VerifyHistory(VolumeHistory& history, const MendContext& context, spb::Veri
   if (!writable) return;
   history.SetTrouble(Concern::kDamage,
                      findings.open.empty() ? "" : "damaged; run 'ark verify': " + findings.open[0]);
-  (void)history.Edit([](spb::Manifest& manifest, const TableList&) {
-    manifest.set_verified_at_age(manifest.age());
-    return Status();
-  });
+  (void)history.Edit(NoteVerified);
 }
 
 void HealHistory(VolumeHistory& history, const MendContext& context) {
   bool wants_past = false;
-  Duration unchecked{};
   history.Inspect([&](const spb::Manifest& manifest, const spb::StreamState& /*state*/) {
     wants_past = manifest.wants_past() && Duration(manifest.age()) >= kPastDelay;
-    unchecked = Duration(manifest.age() - manifest.verified_at_age());
-    if (manifest.verified_at_age() == 0) unchecked = std::max(unchecked, kRecheckPeriodMin);
   });
-  if (wants_past) FetchPast(history, context);
-  if (unchecked >= kVerifyPeriod ||
-      (unchecked >= kRecheckPeriodMin && (history.TakeSuspicion() || history.damage()))) {
+  if (wants_past) {
+    const auto upkeep = history.AwaitUpkeep();
+    FetchPast(history, context);
+  }
+  if (TimeUnchecked(history) >= kRecheckPeriodMin &&
+      (history.TakeSuspicion() || history.damage())) {
+    const auto upkeep = history.AwaitUpkeep();
     spb::VerifyReply report;
     VerifyHistory(history, context, report);
+  }
+}
+
+void PatrolHistory(VolumeHistory& history, const MendContext& context, const Pace& pace) {
+  if (TimeUnchecked(history) < kVerifyPeriod) return;
+  if (!LooksIntact(history, context, pace)) {
+    const auto upkeep = history.AwaitUpkeep();
+    spb::VerifyReply report;
+    VerifyHistory(history, context, report);
+  } else if (!context.stopping) {
+    (void)history.Edit(NoteVerified);
   }
 }
 

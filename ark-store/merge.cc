@@ -12,12 +12,14 @@ namespace {
 constexpr std::size_t kLayerPieceBytes = 64 * kKiB;
 constexpr std::uint64_t kPartBytesMax = 64 * kMiB;
 constexpr std::size_t kPartEntriesMax = 128 * kKiB;
+// Among guests, a part reaches the device this much at a time, and not in one burst at its end.
+constexpr std::uint64_t kGentleSyncBytes = kMiB;
 
 // One part of a layer: ascending ranges that do not overlap, all at one stamp.
 class PartWriter {
  public:
-  PartWriter(File& file, Stamp stamp, std::uint64_t bytes_max)
-      : file_(file), stamp_(stamp), bytes_max_(bytes_max) {}
+  PartWriter(File& file, Stamp stamp, std::uint64_t bytes_max, const GiveWay& give_way)
+      : file_(file), stamp_(stamp), bytes_max_(bytes_max), give_way_(give_way) {}
 
   bool full() const {
     // Counting raw bytes too bounds the time of a step.
@@ -27,6 +29,10 @@ class PartWriter {
   bool empty() const { return entries_.empty(); }
 
   Status Add(View& view, const Span& span) {
+    if (give_way_() && position_ - synced_ >= kGentleSyncBytes) {
+      synced_ = position_;
+      ARK_TRY(file_.Sync());
+    }
     const ByteRange range = span.entry.range;
     const bool data = span.entry.has_data();
     if (data && piece_.size() + range.length > kPieceBytesMax) ARK_TRY(ClosePiece());
@@ -76,6 +82,8 @@ class PartWriter {
   File& file_;
   Stamp stamp_;
   std::uint64_t bytes_max_;
+  const GiveWay& give_way_;
+  std::uint64_t synced_ = 0;
   std::uint64_t position_ = sizeof(TableHeader);
   std::uint64_t raw_bytes_ = 0;
   std::vector<Entry> entries_;
@@ -118,24 +126,26 @@ void Publish(spb::Manifest& manifest, const spb::Merge& merge, const spb::TableI
   Assign(manifest.mutable_merged(), std::max(through, FromMessage(manifest.merged())));
 }
 
-Status WritePart(VolumeHistory& history, spb::Merge& merge, spb::TableInfo& info) {
+Status WritePart(VolumeHistory& history, spb::Merge& merge, spb::TableInfo& info,
+                 const GiveWay& give_way) {
   const Shelf& shelf = history.shelf();
-  ARK_ASSIGN(const auto file, shelf.folder(true).Create(TableName(history.key(), info.number())));
+  Folder& folder = shelf.folder(info.in_layer_folder());
+  ARK_ASSIGN(const auto file, folder.Create(TableName(history.key(), info.number())));
   ARK_TRY(file->Truncate(0));
   const Stamp through = FromMessage(merge.through());
   View view(history.Snapshot().tables, FromMessage(merge.after()), through);
-  PartWriter part(*file, through, std::min(shelf.segment_bytes(), kPartBytesMax));
+  PartWriter part(*file, through, std::min(shelf.segment_bytes(), kPartBytesMax), give_way);
   ARK_ASSIGN(const std::uint64_t reached, Flatten(view, merge.next_offset(), part));
   merge.set_next_offset(reached);
   return part.empty() ? Status() : part.Finish(info);
 }
 
-Status MergeOnePart(VolumeHistory& history, spb::Merge merge) {
+Status MergeOnePart(VolumeHistory& history, spb::Merge merge, const GiveWay& give_way) {
   spb::TableInfo part;
   part.set_number(history.ReserveTableNumber());
-  part.set_in_layer_folder(history.shelf().has_layer_folder());
+  part.set_in_layer_folder(history.shelf().LayersFit());
   if (merge.first_output() == 0) merge.set_first_output(part.number());
-  Status done = WritePart(history, merge, part);
+  Status done = WritePart(history, merge, part, give_way);
   if (done) {
     done = history.Edit([&](spb::Manifest& manifest, const TableList& /*tables*/) {
       Publish(manifest, merge, part);
@@ -143,7 +153,9 @@ Status MergeOnePart(VolumeHistory& history, spb::Merge merge) {
     });
   }
   if (!history.Uses(part.number())) {
-    (void)history.shelf().folder(true).Remove(TableName(history.key(), part.number()));
+    (void)history.shelf()
+        .folder(part.in_layer_folder())
+        .Remove(TableName(history.key(), part.number()));
   }
   return done;
 }
@@ -154,6 +166,14 @@ Status Erase(spb::Manifest& manifest, const TableList& /*tables*/) {
   manifest.set_erased(true);
   manifest.clear_tables();
   manifest.clear_pins();
+  manifest.clear_samples();
+  manifest.mutable_state()->clear_activity();
+  return {};
+}
+
+// The parts so far are right as they are, and become inputs of the merge that reaches their stamp.
+Status GiveUpMerge(spb::Manifest& manifest, const TableList& /*tables*/) {
+  manifest.clear_merge();
   return {};
 }
 
@@ -169,7 +189,7 @@ Status DropPins(spb::Manifest& manifest, const TableList& /*tables*/) {
 
 }  // namespace
 
-Result<bool> RetentionStep(VolumeHistory& history) {
+Result<bool> RetentionStep(VolumeHistory& history, const GiveWay& give_way) {
   if (history.damage()) return false;
   std::optional<spb::Merge> merge;
   VolumeHistory::Editor editor;
@@ -178,6 +198,10 @@ Result<bool> RetentionStep(VolumeHistory& history) {
     if (manifest.erased()) return;
     if (HasExpired(manifest)) {
       editor = Erase;
+    } else if (manifest.has_merge() && history.shelf().tight() &&
+               SpansSegments(manifest, manifest.merge())) {
+      editor = GiveUpMerge;
+      close_segment = false;
     } else if (manifest.has_merge()) {
       merge = manifest.merge();
     } else if (std::ranges::count(TiersOfPins(manifest), "") > 0) {
@@ -190,7 +214,7 @@ Result<bool> RetentionStep(VolumeHistory& history) {
     }
   });
   if (editor) ARK_TRY(history.Edit(editor, close_segment));
-  if (merge) ARK_TRY(MergeOnePart(history, *merge));
+  if (merge) ARK_TRY(MergeOnePart(history, *merge, give_way));
   return editor || merge;
 }
 

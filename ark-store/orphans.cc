@@ -31,28 +31,41 @@ Status CopyOrphans(Store& store, const std::vector<Colleague>& stores,
                    const std::function<Feeding(const HistoryKey&)>& feeding) {
   std::map<HistoryKey, std::set<std::uint32_t>> holders;
   std::map<HistoryKey, std::vector<spb::History>> theirs;
+  std::set<std::uint64_t> removed;
+  std::set<std::uint64_t> in_use;
   Store::Peers peers;
+  bool all_takers_answered = true;
+  bool all_answered = true;
   for (const Colleague& colleague : stores) {
-    const auto reply = colleague.api != nullptr ? colleague.api->Query({}) : store.Query({});
-    if (!reply && colleague.draining) continue;
-    ARK_TRY(reply);
+    Result<spb::QueryReply> reply = Error(ErrorCode::kUnavailable, "the store is down");
+    if (colleague.up) reply = colleague.api != nullptr ? colleague.api->Query({}) : store.Query({});
+    if (colleague.up && !colleague.draining) ARK_TRY(reply);
+    all_answered = all_answered && reply;
+    all_takers_answered = all_takers_answered && (reply || colleague.draining);
+    if (!reply) continue;
     if (colleague.api != nullptr) peers.push_back(colleague.api);
+    removed.insert(reply->removed().begin(), reply->removed().end());
     for (const spb::History& history : reply->histories()) {
       const HistoryKey key = KeyOf(history.facts(), history.lane());
       if (feeding(key) == Feeding::kNone) holders[key].insert(colleague.id);
-      if (colleague.api != nullptr) theirs[key].push_back(history);
+      // A store that is no home of it any more gets nothing new, but still follows removals.
+      std::vector<spb::History>& others = theirs[key];
+      if (colleague.api != nullptr && feeding(key) != Feeding::kElsewhere)
+        others.push_back(history);
+      for (const spb::Pin& pin : history.pins()) in_use.insert(pin.id());
+      for (const spb::Hold& hold : history.holds()) in_use.insert(hold.id());
     }
   }
   Status outcome;
   for (const auto& [key, having] : holders) {
-    if (!IsMyTurn(key, having, stores)) continue;
+    if (!all_takers_answered || !IsMyTurn(key, having, stores)) continue;
     if (Status copied = store.CopyHistory(key, peers); outcome) outcome = std::move(copied);
   }
-  for (const auto& [key, histories] : theirs) {
-    if (feeding(key) == Feeding::kElsewhere) continue;
-    Status done = store.Reconcile(key, histories, feeding(key) == Feeding::kHere, peers);
+  for (const auto& [key, others] : theirs) {
+    Status done = store.Reconcile(key, others, removed, feeding(key) == Feeding::kHere, peers);
     if (outcome) outcome = std::move(done);
   }
+  if (all_answered) store.ForgetRemovals(in_use);
   return outcome;
 }
 

@@ -17,12 +17,14 @@ namespace ark {
 struct Colleague {
   std::uint32_t id = 0;
   bool draining = false;
+  bool up = true;
   std::shared_ptr<StoreApi> api{};  // Null for this store.
 };
 
 enum class Feeding : std::uint8_t { kNone, kHere, kElsewhere };
 
-// `stores` includes this one. It may take long. After a failure, call it again.
+// `stores` includes this one. It may take long. After a failure, call it again. While a store is
+// away, nobody knows which copies it has, so none are made.
 Status CopyOrphans(Store& store, const std::vector<Colleague>& stores,
                    const std::function<Feeding(const HistoryKey&)>& feeding);
 

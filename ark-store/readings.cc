@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ark-store/keeps.h"
 #include "ark-store/retention.h"
 #include "ark-store/stream_state.h"
 #include "proto/history/messages.h"
@@ -64,6 +65,10 @@ void Summarize(const spb::Manifest& manifest, const spb::StreamState& state, boo
   history.mutable_position()->clear_resume();
   *history.mutable_runs() = state.runs();
   *history.mutable_gaps() = state.gaps();
+  for (spb::Gap& gap : *history.mutable_gaps()) {
+    if (std::ranges::count(manifest.resumed(), gap.from()) > 0)
+      gap.set_reason("protection was off");
+  }
   *history.mutable_holds() = manifest.holds();
   if (with_activity) *history.mutable_activity() = state.activity();
   history.set_lock(manifest.lock());
@@ -75,6 +80,7 @@ void Summarize(const spb::Manifest& manifest, const spb::StreamState& state, boo
     if (FromMessage(manifest.pins(i).stamp()) > complete) continue;
     spb::Pin& pin = *history.add_pins() = manifest.pins(i);
     pin.set_tier(tiers[i].empty() ? std::string(kBaseTier) : tiers[i]);
+    pin.set_locked(IsLocked(manifest, pin));
   }
 }
 

@@ -1,42 +1,59 @@
 #include "ark-store/reconcile.h"
 
-#include <set>
-
-#include "ark-store/retention.h"
+#include "ark-store/keeps.h"
 #include "proto/history/messages.h"
 
 namespace ark {
 namespace {
 
-std::vector<spb::KeepRequest> FindMissing(const VolumeHistory& history,
-                                          std::span<const spb::History> theirs) {
+// Holds come before removals, so that one which was replaced is never absent.
+std::vector<spb::KeepRequest> FindMissed(const VolumeHistory& history,
+                                         std::span<const spb::History> theirs,
+                                         const std::set<std::uint64_t>& removed) {
+  spb::KeepRequest removals;
   std::set<std::string> snapshots{""};
   std::set<std::string> holds;
   history.Inspect([&](const spb::Manifest& manifest, const spb::StreamState& /*state*/) {
-    for (const spb::Pin& pin : manifest.pins()) snapshots.insert(pin.snapshot());
-    for (const spb::Hold& hold : manifest.holds()) holds.insert(hold.tag());
+    for (const spb::Pin& pin : manifest.pins()) {
+      if (removed.contains(pin.id()) && !IsLocked(manifest, pin)) {
+        removals.add_removed(pin.id());
+      } else {
+        snapshots.insert(pin.snapshot());
+      }
+    }
+    for (const spb::Hold& hold : manifest.holds()) {
+      if (removed.contains(hold.id())) {
+        removals.add_removed(hold.id());
+      } else {
+        holds.insert(hold.tag());
+      }
+    }
   });
-  std::vector<spb::KeepRequest> missing;
+  std::vector<spb::KeepRequest> missed;
   for (const spb::History& other : theirs) {
     for (const spb::Hold& hold : other.holds()) {
-      if (holds.insert(hold.tag()).second) *missing.emplace_back().mutable_add_hold() = hold;
-    }
-    for (const spb::Pin& pin : other.pins()) {
-      if (!snapshots.insert(pin.snapshot()).second) continue;
-      *missing.emplace_back().mutable_add_snapshot() = pin;
+      if (removed.contains(hold.id()) || !holds.insert(hold.tag()).second) continue;
+      *missed.emplace_back().mutable_add_hold() = hold;
     }
   }
-  return missing;
+  if (!removals.removed().empty()) missed.push_back(std::move(removals));
+  for (const spb::History& other : theirs) {
+    for (const spb::Pin& pin : other.pins()) {
+      if (removed.contains(pin.id()) || !snapshots.insert(pin.snapshot()).second) continue;
+      *missed.emplace_back().mutable_add_snapshot() = pin;
+    }
+  }
+  return missed;
 }
 
 }  // namespace
 
-Status Reconcile(VolumeHistory& history, std::span<const spb::History> theirs, bool fed,
-                 const MendContext& context) {
+Status Reconcile(VolumeHistory& history, std::span<const spb::History> theirs,
+                 const std::set<std::uint64_t>& removed, bool fed, const MendContext& context) {
   std::string lacking;
   bool behind = false;
-  for (const spb::KeepRequest& request : FindMissing(history, theirs)) {
-    const Status kept = history.Keep(request, /*unless_removed=*/true);
+  for (const spb::KeepRequest& request : FindMissed(history, theirs, removed)) {
+    const Status kept = history.Keep(request);
     if (!kept.Is(ErrorCode::kOutOfRange)) continue;
     const spb::Pin& pin = request.add_snapshot();
     const auto at = history.Position();
@@ -47,7 +64,11 @@ Status Reconcile(VolumeHistory& history, std::span<const spb::History> theirs, b
     }
   }
   if (behind) return Error(ErrorCode::kBehind, "a history has yet to reach a snapshot");
-  const Status copied = lacking.empty() ? Status() : CopyFromAnyPeer(history, context);
+  Status copied;
+  if (!lacking.empty()) {
+    const auto upkeep = history.AwaitUpkeep();
+    copied = CopyFromAnyPeer(history, context);
+  }
   history.SetTrouble(VolumeHistory::Concern::kCopies,
                      copied ? ""
                             : "only another store holds the snapshot '" + lacking +

@@ -1,23 +1,18 @@
 #include "ark-store/retention.h"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <map>
 #include <set>
 
+#include "ark-store/keeps.h"
 #include "ark-store/readings.h"
 #include "ark-store/stream_state.h"
-#include "base/text/names.h"
-#include "base/text/quantities.h"
 #include "proto/history/messages.h"
 
 namespace ark {
 namespace {
 
 constexpr int kSamplesMax = 256;
-constexpr int kPinsMax = 100'000;
-constexpr int kHoldsMax = 1000;
 // Times that people must be able to name are whole microseconds, which survive floating point.
 constexpr std::int64_t kMicrosecond = 1000;
 // A large layer is rewritten once the layers above it have this share of its size.
@@ -25,21 +20,6 @@ constexpr std::uint64_t kRewriteShare = 8;
 constexpr std::size_t kSmallLayersMax = 4;
 
 Stamp HorizonOf(const spb::StreamState& state) { return FromMessage(state.runs(0).first()); }
-bool IsSnapshot(const spb::Pin& pin) { return !pin.snapshot().empty(); }
-
-template <typename List, typename Predicate>
-void EraseIf(List* list, Predicate predicate) {
-  list->erase(std::remove_if(list->begin(), list->end(), predicate), list->end());
-}
-
-void InsertPin(spb::Manifest& manifest, spb::Pin pin) {
-  const auto order = [](const spb::Pin& p) { return std::pair(FromMessage(p.stamp()), p.time()); };
-  auto& pins = *manifest.mutable_pins();
-  pins.Add(std::move(pin));
-  for (int i = pins.size() - 1; i > 0 && order(pins[i]) < order(pins[i - 1]); --i) {
-    pins.SwapElements(i, i - 1);
-  }
-}
 
 bool IsHeld(const spb::Manifest& manifest, std::int64_t time) {
   return std::ranges::any_of(manifest.holds(), [&](const spb::Hold& hold) {
@@ -107,9 +87,13 @@ void TrimState(spb::Manifest& manifest) {
   }
   int gone = 0;
   const int closed_gaps = state.gaps_size() - (state.position().in_gap() ? 1 : 0);
-  while (gone < closed_gaps && state.gaps(gone).to() <= oldest) ++gone;
+  const auto is_over = [oldest](const auto& stretch) { return stretch.to() <= oldest; };
+  while (gone < closed_gaps && is_over(state.gaps(gone)) &&
+         std::ranges::all_of(state.gaps(gone).shown(), is_over)) {
+    ++gone;
+  }
   state.mutable_gaps()->DeleteSubrange(0, gone);
-  EraseIf(state.mutable_activity(), [&](const auto& bucket) { return bucket.to() <= oldest; });
+  EraseIf(state.mutable_activity(), is_over);
   gone = 0;
   while (gone + 1 < state.sizes_size() &&
          FromMessage(state.sizes(gone + 1).stamp()) <= HorizonOf(state)) {
@@ -118,42 +102,22 @@ void TrimState(spb::Manifest& manifest) {
   state.mutable_sizes()->DeleteSubrange(0, gone);
 }
 
-Status AddSnapshot(spb::Manifest& manifest, const spb::Pin& wanted) {
-  ARK_TRY(CheckSnapshotName(wanted.snapshot()));
-  const Stamp stamp = FromMessage(wanted.stamp());
-  spb::Pin pin;
-  pin.set_size(SizeAt(manifest.state(), stamp));
-  for (const spb::Pin& other : manifest.pins()) {
-    const bool same_point = FromMessage(other.stamp()) == stamp;
-    if (same_point) pin.set_size(other.size());
-    if (other.snapshot() != wanted.snapshot()) continue;
-    if (same_point && other.time() == wanted.time()) return {};
-    return Error(ErrorCode::kExists, "a snapshot of that name exists");
-  }
-  if (!IsPoint(manifest, manifest.state(), stamp)) {
-    return Error(ErrorCode::kOutOfRange, "the store does not hold that point");
-  }
-  if (manifest.pins_size() >= kPinsMax) {
-    return Error(ErrorCode::kNoSpace, fmt::format("a volume keeps at most {} points", kPinsMax));
-  }
-  pin.set_snapshot(wanted.snapshot());
-  pin.set_time(wanted.time());
-  pin.set_age(manifest.age());
-  Assign(pin.mutable_stamp(), stamp);
-  InsertPin(manifest, std::move(pin));
-  return {};
+// The agent that finds the gap cannot know why there is one.
+void NoteResumption(spb::Manifest& manifest) {
+  const spb::StreamState& state = manifest.state();
+  EraseIf(manifest.mutable_resumed(), [&](std::int64_t time) {
+    return std::ranges::count(state.gaps(), time, &spb::Gap::from) == 0;
+  });
+  manifest.add_resumed(state.position().time());
 }
 
-Status RemoveSnapshot(spb::Manifest& manifest, const std::string& name) {
-  auto& pins = *manifest.mutable_pins();
-  const auto pin = std::ranges::find(pins, name, &spb::Pin::snapshot);
-  if (name.empty() || pin == pins.end()) return {};
-  if (const std::int64_t left = pin->age() + manifest.lock() - manifest.age(); left > 0) {
-    return Error(ErrorCode::kDenied, "the volume's lock keeps the snapshot for another " +
-                                         FormatRoughDuration(Duration(left)));
+Stamp OldestSegmentEnd(const spb::Manifest& manifest, Stamp limit) {
+  for (const spb::TableInfo& table : manifest.tables()) {
+    const Stamp highest = FromMessage(table.highest());
+    if (table.layer() || table.inherited() || highest <= FromMessage(manifest.merged())) continue;
+    limit = std::min(limit, highest);
   }
-  pins.erase(pin);
-  return {};
+  return limit;
 }
 
 spb::Merge MergeOf(Stamp after, Stamp through) {
@@ -194,7 +158,15 @@ RetentionPolicy PolicyOf(const spb::Manifest& manifest) {
   return std::move(*policy);
 }
 
+Duration ExpiryStep(const RetentionPolicy& policy) {
+  const Duration step = std::max<Duration>(policy.continuous / 4, 1s);
+  return policy.tiers.empty() ? step : std::min(step, policy.tiers.front().interval);
+}
+
 void TakeFacts(spb::Manifest& manifest, const spb::Facts& facts) {
+  if (manifest.facts().policy() == kNoPolicy && facts.policy() != kNoPolicy) {
+    NoteResumption(manifest);
+  }
   *manifest.mutable_facts() = facts;
   if (facts.removed() != 0 && !manifest.has_removed_at_age()) {
     manifest.set_removed_at_age(manifest.age());
@@ -204,21 +176,6 @@ void TakeFacts(spb::Manifest& manifest, const spb::Facts& facts) {
   if (const auto policy = ParsePolicy(facts.policy())) {
     manifest.set_lock(std::max<std::int64_t>(manifest.lock(), policy->lock.count()));
   }
-}
-
-Status ApplyKeep(spb::Manifest& manifest, const spb::KeepRequest& request) {
-  if (request.has_add_snapshot()) return AddSnapshot(manifest, request.add_snapshot());
-  if (request.has_remove_snapshot()) return RemoveSnapshot(manifest, request.remove_snapshot());
-  const std::string& tag =
-      request.has_add_hold() ? request.add_hold().tag() : request.release_hold();
-  ARK_TRY(CheckName(tag, "hold"));
-  EraseIf(manifest.mutable_holds(), [&](const spb::Hold& hold) { return hold.tag() == tag; });
-  if (!request.has_add_hold()) return {};
-  if (manifest.holds_size() >= kHoldsMax) {
-    return Error(ErrorCode::kNoSpace, fmt::format("a volume has at most {} holds", kHoldsMax));
-  }
-  *manifest.add_holds() = request.add_hold();
-  return {};
 }
 
 void DropPinsPast(spb::Manifest& manifest, Stamp stamp) {
@@ -263,11 +220,8 @@ std::optional<spb::AgeSample> DueHorizon(const spb::Manifest& manifest,
                                          const spb::StreamState& state) {
   if (manifest.samples().empty()) return std::nullopt;
   const RetentionPolicy policy = PolicyOf(manifest);
-  // Moving in steps keeps the layers few.
-  Duration step = std::max<Duration>(policy.continuous / 4, 1s);
-  if (!policy.tiers.empty()) step = std::min(step, policy.tiers.front().interval);
   const std::int64_t limit = manifest.age() - policy.continuous.count();
-  if (manifest.samples(0).age() > limit - step.count()) return std::nullopt;
+  if (manifest.samples(0).age() > limit - ExpiryStep(policy).count()) return std::nullopt;
   std::optional<spb::AgeSample> due;
   for (const spb::AgeSample& sample : manifest.samples()) {
     if (sample.age() > limit || IsHeld(manifest, sample.time())) break;
@@ -326,7 +280,7 @@ std::vector<std::string> TiersOfPins(const spb::Manifest& manifest) {
     const spb::Pin& pin = manifest.pins(i);
     if (!tiers[i].empty()) continue;
     const bool is_base = i < oldest_kept && !std::exchange(has_base, true);
-    if (is_base || IsHeld(manifest, pin.time()) || manifest.age() - pin.age() < manifest.lock()) {
+    if (is_base || IsHeld(manifest, pin.time()) || IsLocked(manifest, pin)) {
       tiers[i] = kBaseTier;
     }
   }
@@ -364,7 +318,6 @@ std::optional<spb::Merge> PlanMerge(const spb::Manifest& manifest, const spb::St
     points.insert(std::min(FromMessage(pin.stamp()), horizon));
   }
   Layers layers;
-  Stamp oldest_segment_end = horizon;
   for (const spb::TableInfo& table : manifest.tables()) {
     // What was inherited counts as the lowest layer, so it stays shared until much has changed.
     const Stamp highest = table.inherited() ? Stamp{WriterEpoch(manifest.facts().first_epoch()), 0}
@@ -372,8 +325,6 @@ std::optional<spb::Merge> PlanMerge(const spb::Manifest& manifest, const spb::St
     if (table.layer() || table.inherited()) {
       layers[highest].touched_bytes += table.touched_bytes();
       layers[highest].written_bytes += table.written_bytes();
-    } else if (highest > merged) {
-      oldest_segment_end = std::min(oldest_segment_end, highest);
     }
   }
   // Joining comes first, as that is what frees space.
@@ -386,7 +337,12 @@ std::optional<spb::Merge> PlanMerge(const spb::Manifest& manifest, const spb::St
   }
   if (merged >= horizon) return std::nullopt;
   const Stamp next_point = *points.upper_bound(merged);
-  return MergeOf(merged, tight ? std::min(next_point, oldest_segment_end) : next_point);
+  return MergeOf(merged, tight ? OldestSegmentEnd(manifest, next_point) : next_point);
+}
+
+bool SpansSegments(const spb::Manifest& manifest, const spb::Merge& merge) {
+  const Stamp through = FromMessage(merge.through());
+  return OldestSegmentEnd(manifest, through) < through;
 }
 
 }  // namespace ark

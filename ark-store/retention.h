@@ -20,9 +20,10 @@ inline constexpr std::string_view kSnapshotTier = "snapshot";
 
 // With the lock applied.
 RetentionPolicy PolicyOf(const spb::Manifest& manifest);
-void TakeFacts(spb::Manifest& manifest, const spb::Facts& facts);
+// The horizon moves this far at a time, which keeps the layers few.
+Duration ExpiryStep(const RetentionPolicy& policy);
 // The manifest's state must be current.
-Status ApplyKeep(spb::Manifest& manifest, const spb::KeepRequest& request);
+void TakeFacts(spb::Manifest& manifest, const spb::Facts& facts);
 void DropPinsPast(spb::Manifest& manifest, Stamp stamp);
 
 // Notes that the store has the newest point at the present age.
@@ -46,5 +47,7 @@ bool HasExpired(const spb::Manifest& manifest);
 // The next merge that is worth its cost. Where space is `tight`, it takes one segment at a time.
 std::optional<spb::Merge> PlanMerge(const spb::Manifest& manifest, const spb::StreamState& state,
                                     bool tight);
+// Such a merge may free nothing until its end, and so need more room than the reserve.
+bool SpansSegments(const spb::Manifest& manifest, const spb::Merge& merge);
 
 }  // namespace ark

@@ -46,13 +46,19 @@ std::uint64_t Shelf::Room() const {
   return quota == 0 ? room : std::min(room, Less(quota - ReserveOf(quota), used_bytes_));
 }
 
+bool Shelf::LayersFit() const {
+  if (!has_layer_folder()) return false;
+  const FolderSpace space = folder(true).Space().value_or(FolderSpace{});
+  return space.free_bytes > std::max(ReserveOf(space.total_bytes), 2 * segment_bytes());
+}
+
 Status Shelf::Admit(std::uint64_t bytes) {
   if (bytes <= Room()) return {};
   refused_bytes_ = bytes;
   return Error(ErrorCode::kNoSpace,
-               fmt::format("the store in {} is full, with {} of history; give it more space, or "
-                           "keep less with 'ark policy set'",
-                           folder().PathOf(""), FormatSize(used_bytes_)));
+               fmt::format("the store in {} is full, with {} of history and no room for {} more; "
+                           "give it more space, or keep less with 'ark policy set'",
+                           folder().PathOf(""), FormatSize(used_bytes_), FormatSize(bytes)));
 }
 
 void Shelf::Retain(const std::string& origin, std::uint64_t bytes) {

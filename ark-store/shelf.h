@@ -47,6 +47,9 @@ class Shelf {
   // Whether the last thing refused would still be refused.
   bool full() const { return Room() < refused_bytes_; }
   bool tight() const { return Room() < 8 * segment_bytes(); }
+  // Whether a new layer goes to the layers' folder. Once that is full, the journal's reserve has to
+  // do, or nothing could ever expire.
+  bool LayersFit() const;
   // A history's files went from one total size to another.
   void Account(std::uint64_t before, std::uint64_t after) { used_bytes_ += after - before; }
   // A history took up a table's file or let it go. One that several share counts once.

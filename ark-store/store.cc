@@ -8,6 +8,7 @@
 #include "ark-store/mend.h"
 #include "ark-store/merge.h"
 #include "ark-store/reconcile.h"
+#include "ark-store/retention.h"
 #include "ark-store/volume_history.h"
 #include "base/log.h"
 #include "proto/history/messages.h"
@@ -23,6 +24,8 @@ constexpr std::uint64_t kFetchBytesMax = kMiB;
 constexpr std::size_t kProblemsMax = 20;
 constexpr Duration kUsageWindow = 3600s;
 constexpr Duration kUsageInterval = 10s;
+// An idle store looks for work to do once a second.
+constexpr Duration kMergePatienceMin = 3s;
 
 class ViewReader final : public PointReader {
  public:
@@ -105,11 +108,36 @@ Status Store::LoadHistories() {
     }
     if (!IsErased(**history)) {
       histories_.emplace(key, std::move(*history));
-    } else if (!shelf_.read_only()) {
-      (void)RemoveErased(shelf_, key);
+      continue;
     }
+    if (!shelf_.read_only()) (void)RemoveErased(shelf_, (*history)->Snapshot().manifest);
+    Retire(**history);
   }
   return {};
+}
+
+void Store::Retire(VolumeHistory& history) {
+  auto manifest = std::make_shared<const spb::Manifest>(history.Snapshot().manifest);
+  const std::scoped_lock lock(mutex_);
+  if (!manifest->removed().empty()) erased_[history.key()] = std::move(manifest);
+  merged_by_.erase(history.key());
+  histories_.erase(history.key());
+}
+
+void Store::ForgetRemovals(const std::set<std::uint64_t>& in_use) {
+  // No new history takes over the manifest's name meanwhile.
+  const std::scoped_lock lock(creation_mutex_, mutex_);
+  std::erase_if(erased_, [&](const auto& entry) {
+    const auto& [key, manifest] = entry;
+    if (histories_.contains(key)) return true;
+    if (arriving_.contains(key) ||
+        std::ranges::any_of(manifest->removed(), [&](auto id) { return in_use.contains(id); })) {
+      return false;
+    }
+    spb::Manifest forgotten = *manifest;
+    forgotten.clear_removed();
+    return RemoveErased(shelf_, forgotten).has_value();
+  });
 }
 
 Result<std::shared_ptr<VolumeHistory>> Store::Find(const HistoryKey& key) const {
@@ -178,12 +206,19 @@ Result<spb::QueryReply> Store::Query(const spb::QueryRequest& request) {
   spb::QueryReply reply;
   for (const auto& history : Named(request.name())) {
     *reply.add_histories() = history->Describe(request);
+    history->Inspect([&](const spb::Manifest& manifest, const spb::StreamState& /*state*/) {
+      reply.mutable_removed()->MergeFrom(manifest.removed());
+    });
   }
   reply.set_data_address(data_address_);
   reply.set_used_bytes(shelf_.used_bytes());
   reply.set_capacity_bytes(shelf_.capacity_bytes());
   const std::scoped_lock lock(mutex_);
   for (const auto& [key, error] : unreadable_) reply.add_unreadable(error.message());
+  for (const auto& [key, manifest] : erased_) {
+    if (!request.name().empty() && manifest->facts().name() != request.name()) continue;
+    reply.mutable_removed()->MergeFrom(manifest->removed());
+  }
   if (!usage_.empty()) {
     const auto& [then, used] = usage_.front();
     const std::chrono::duration<double> passed =
@@ -265,7 +300,7 @@ Result<spb::VerifyReply> Store::Verify(const spb::VerifyRequest& request) {
   spb::VerifyReply report;
   RecoverUnreadable(peers, report);
   for (const auto& history : Named(request.name())) {
-    const std::scoped_lock upkeep(history->upkeep_mutex());
+    const auto upkeep = history->AwaitUpkeep();
     VerifyHistory(*history, {peers, stopping_, /*may_cut=*/true}, report);
   }
   if (stopping_) return Error(ErrorCode::kUnavailable, "the store is stopping");
@@ -311,20 +346,28 @@ Status Store::CopyHistory(const HistoryKey& key, const Peers& peers) {
   return {};
 }
 
-Status Store::Reconcile(const HistoryKey& key, std::span<const spb::History> theirs, bool fed,
-                        const Peers& peers) {
+Status Store::Reconcile(const HistoryKey& key, std::span<const spb::History> theirs,
+                        const std::set<std::uint64_t>& removed, bool fed, const Peers& peers) {
   const auto history = Find(key);
   if (!history) return {};
-  const std::scoped_lock upkeep((*history)->upkeep_mutex());
-  return ark::Reconcile(**history, theirs, fed, {peers, stopping_});
+  return ark::Reconcile(**history, theirs, removed, fed, {peers, stopping_});
 }
 
 void Store::Heal(const Peers& peers) {
   spb::VerifyReply report;
   RecoverUnreadable(peers, report);
-  for (const auto& history : Named()) {
-    const std::scoped_lock upkeep(history->upkeep_mutex());
-    HealHistory(*history, {peers, stopping_});
+  for (const auto& history : Named()) HealHistory(*history, {peers, stopping_});
+}
+
+void Store::Patrol(const Peers& peers, const Pace& pace) {
+  const Pace unless_stopping = [&](bool behind) { return !stopping_ && pace(behind); };
+  const auto histories = [this] {
+    const HistoryList all = Named();
+    return std::vector<std::weak_ptr<VolumeHistory>>(all.begin(), all.end());
+  }();
+  for (const auto& next : histories) {
+    const auto history = next.lock();
+    if (history != nullptr) PatrolHistory(*history, {peers, stopping_}, unless_stopping);
   }
 }
 
@@ -338,27 +381,40 @@ void Store::Tick() {
   }
   if (items > kIndexItemsMax) (void)largest->Edit(Unchanged, true);
 
+  tight_ = shelf_.tight();
   const BootTime now = shelf_.clock().Now();
   const std::scoped_lock lock(mutex_);
+  behind_ = std::ranges::any_of(merged_by_, [now](const auto& due) { return due.second < now; });
   if (usage_.empty() || now - usage_.back().first >= kUsageInterval) {
     usage_.emplace_back(now, shelf_.used_bytes());
   }
   while (now - usage_.front().first > kUsageWindow) usage_.pop_front();
 }
 
-bool Store::MergeStep() {
+bool Store::MergeStep(const Pace& pace) {
   bool worked = false;
   for (const auto& history : Named()) {
     const std::unique_lock upkeep(history->upkeep_mutex(), std::try_to_lock);
     if (!upkeep || stopping_ || !history->MayMerge()) continue;
-    const Result<bool> step = RetentionStep(*history);
+    Duration patience = kMergePatienceMin;
+    history->Inspect([&](const spb::Manifest& manifest, const spb::StreamState& /*state*/) {
+      patience = std::max(patience, ExpiryStep(PolicyOf(manifest)));
+    });
+    const auto note_due = [&](bool afresh) {
+      const BootTime due = shelf_.clock().Now() + patience;
+      const std::scoped_lock lock(mutex_);
+      BootTime& noted = merged_by_.try_emplace(history->key(), due).first->second;
+      noted = afresh ? due : std::min(noted, due);
+    };
+    note_due(false);
+    const Result<bool> step = RetentionStep(*history, [&] {
+      return pace && !stopping_ && !tight_ && pace(behind_ || history->upkeep_awaited());
+    });
+    if (!step.value_or(false)) note_due(true);
     history->SetTrouble(Concern::kMerging, step ? "" : "merging fails: " + step.error().message());
     if (step.Is(ErrorCode::kCorrupt)) history->Suspect();
     worked = worked || step.value_or(false);
-    if (IsErased(*history)) {
-      const std::scoped_lock lock(mutex_);
-      histories_.erase(history->key());
-    }
+    if (IsErased(*history)) Retire(*history);
   }
   return worked;
 }

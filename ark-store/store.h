@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "ark-store/pace.h"
 #include "ark-store/shelf.h"
 #include "proto/blocks.h"
 #include "proto/history/store_api.h"
@@ -18,7 +19,8 @@ namespace ark {
 class VolumeHistory;
 namespace v1::store {
 class History;
-}
+class Manifest;
+}  // namespace v1::store
 
 // An open point. Merges do not disturb it. Used by one thread at a time.
 class PointReader {
@@ -62,21 +64,24 @@ class Store final : public StoreApi {
   // For the volume's histories that exist here.
   Status Learn(const VolumeFacts& facts);
   StoreHealth Health() const;
-  // Whether space is short, so that merging should hurry.
-  bool tight() const { return shelf_.tight(); }
 
   // Call every second or so: histories age by it.
   void Tick();
-  // One bounded step of expiry or merging for each history. True if any had work.
-  bool MergeStep();
-  // Mends or rebuilds, from the other stores, histories that need it, and checks those whose turn
-  // it is. It may take long.
+  // One bounded step of expiry or merging for each history. True if any had work. It is behind
+  // once some history has had work for a whole step of its expiry, and ignores `pace` while space
+  // is short.
+  bool MergeStep(const Pace& pace = {});
+  // Mends or rebuilds, from the other stores, histories that need it. It may take long.
   void Heal(const Peers& peers);
+  // Checks the histories whose turn it is. It may take days, and holds up nothing else.
+  void Patrol(const Peers& peers, const Pace& pace);
   // Takes a copy of a history that this store lacks. It may take long.
   Status CopyHistory(const HistoryKey& key, const Peers& peers);
   // See reconcile.h. It does nothing for a history that this store lacks.
-  Status Reconcile(const HistoryKey& key, std::span<const spb::History> theirs, bool fed,
-                   const Peers& peers);
+  Status Reconcile(const HistoryKey& key, std::span<const spb::History> theirs,
+                   const std::set<std::uint64_t>& removed, bool fed, const Peers& peers);
+  // Forgets the removals of expired histories, but for ids that some store still has `in_use`.
+  void ForgetRemovals(const std::set<std::uint64_t>& in_use);
   // Saves what is only in memory, before stopping.
   void Flush();
   // Makes long calls return early.
@@ -91,6 +96,8 @@ class Store final : public StoreApi {
   using HistoryList = std::vector<std::shared_ptr<VolumeHistory>>;
 
   Status LoadHistories();
+  // For an erased history.
+  void Retire(VolumeHistory& history);
   Result<std::shared_ptr<VolumeHistory>> Find(const HistoryKey& key) const;
   // With the name, or all for the empty one.
   HistoryList Named(const std::string& name = {}) const;
@@ -100,12 +107,17 @@ class Store final : public StoreApi {
   std::string data_address_;
   Connector connector_;
   std::atomic<bool> stopping_ = false;
+  // As of the last Tick().
+  std::atomic<bool> tight_ = false;
+  std::atomic<bool> behind_ = false;
   std::mutex creation_mutex_;
   std::mutex recovery_mutex_;
   mutable std::mutex mutex_;
   std::map<HistoryKey, std::shared_ptr<VolumeHistory>> histories_;
   std::map<HistoryKey, Error> unreadable_;
   std::set<HistoryKey> arriving_;
+  std::map<HistoryKey, std::shared_ptr<const spb::Manifest>> erased_;  // Those with removals.
+  std::map<HistoryKey, BootTime> merged_by_;  // When each is behind, unless it runs out of work.
   std::deque<std::pair<BootTime, std::uint64_t>> usage_;  // Of the last hour, oldest first.
 };
 

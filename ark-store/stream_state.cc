@@ -11,6 +11,8 @@ namespace {
 
 constexpr int kActivityBucketsMax = 1024;
 constexpr std::int64_t kActivityBucketNanos = Duration(1s).count();
+// An agent that restarts reads the same clock a little differently.
+constexpr std::int64_t kStepMinNanos = Duration(1ms).count();
 
 Error Refuse(const Cursor& cursor, const Record& record, std::string_view why) {
   const Stamp head = cursor.position.head;
@@ -102,6 +104,52 @@ void AddGap(spb::StreamState& state, std::int64_t from, std::int64_t to, std::st
   gap.set_from(from);
   gap.set_to(std::max(from, to));
   gap.set_reason(std::move(reason));
+  *gap.mutable_after() = state.runs().rbegin()->last();
+}
+
+// `time` moved by `to` less `from`. It wraps, since a peer may send any numbers.
+std::int64_t Shifted(std::int64_t time, std::uint64_t from, std::uint64_t to) {
+  return static_cast<std::int64_t>(static_cast<std::uint64_t>(time) - from + to);
+}
+
+void NoteClock(spb::StreamState& state, const Record& record) {
+  state.mutable_clock()->set_boot(record.offset);
+  state.mutable_clock()->set_offset(static_cast<std::int64_t>(record.length));
+}
+
+void AddShown(spb::Gap& gap, std::int64_t from, std::int64_t to) {
+  if (from >= to) return;
+  spb::Stretch& shown = *gap.add_shown();
+  shown.set_from(from);
+  shown.set_to(to);
+}
+
+// The record of a clock step may be among those that were lost, so the clock after the gap is
+// compared with that before it. A step may have come at any moment between.
+void ExtendGap(spb::StreamState& state, const Record& record) {
+  const std::int64_t time = NanosOf(record.time);
+  spb::Gap& gap = *state.mutable_gaps()->rbegin();
+  gap.set_to(std::max(gap.from(), time));
+  gap.clear_shown();
+  spb::Stretch& seen = *state.mutable_gap_times();
+  seen.set_from(std::min(seen.from(), time));
+  if (seen.to() > time) AddShown(gap, gap.from(), seen.to());
+  seen.set_to(std::max(seen.to(), time));
+  if (record.kind != RecordKind::kValid || record.offset == 0) {
+    AddShown(gap, seen.from(), time);
+    return;
+  }
+  const auto before = static_cast<std::uint64_t>(state.clock().offset());
+  const std::int64_t step = Shifted(0, before, record.length);
+  if (record.offset != state.clock().boot()) {
+    // Another clock, which showed nothing before its host was booted.
+    AddShown(gap, std::max(seen.from(), static_cast<std::int64_t>(record.length)), time);
+  } else if (step >= -kStepMinNanos && step <= kStepMinNanos) {
+    AddShown(gap, gap.from(), time);
+  } else {
+    AddShown(gap, gap.from(), Shifted(time, record.length, before));
+    AddShown(gap, Shifted(gap.from(), before, record.length), time);
+  }
 }
 
 void NoteSize(spb::StreamState& state, Stamp stamp, std::uint64_t size) {
@@ -118,8 +166,14 @@ void ExtendRuns(spb::StreamState& state, Stamp head, const Record& record) {
     run->set_to(std::max(run->to(), static_cast<std::int64_t>(record.offset)));
     if (time > run->to()) AddGap(state, run->to(), time, "the clock was stepped forward");
     StartRun(state, time, head);
+    state.mutable_clock()->set_offset(
+        Shifted(state.clock().offset(), record.offset, static_cast<std::uint64_t>(time)));
     return;
   }
+  if (record.kind == RecordKind::kTick || record.kind == RecordKind::kMark)
+    NoteClock(state, record);
+  // The run did not end by the clock that dated this.
+  if (time < run->to() && record.kind != RecordKind::kSeal) state.clear_clock();
   if (IsChange(record.kind) && time < run->to()) {
     StartRun(state, time, record.stamp);
     return;
@@ -225,12 +279,17 @@ void Apply(spb::StreamState& state, const Batch& batch, Bytes bytes) {
     if (at.size != size) NoteSize(state, record.stamp, at.size);
     if (!was_in_gap && !at.in_gap) {
       ExtendRuns(state, head, record);
-    } else if (!was_in_gap) {
-      AddGap(state, state.runs().rbegin()->to(), time, ReasonOf(batch, bytes, i));
     } else if (record.kind != RecordKind::kCopy && record.kind != RecordKind::kCopyZero) {
-      spb::Gap& gap = *state.mutable_gaps()->rbegin();
-      gap.set_to(std::max(gap.from(), time));
-      if (!at.in_gap) StartRun(state, time, at.head);
+      if (!was_in_gap) {
+        const std::int64_t from = state.runs().rbegin()->to();
+        state.mutable_gap_times()->set_from(from);
+        state.mutable_gap_times()->set_to(from);
+        AddGap(state, from, time, ReasonOf(batch, bytes, i));
+      }
+      ExtendGap(state, record);
+      if (at.in_gap) continue;
+      StartRun(state, time, at.head);
+      NoteClock(state, record);
     }
   }
   NoteActivity(state, batch);

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
+#include "ark-store/keeps.h"
 #include "ark-store/readings.h"
 #include "ark-store/retention.h"
-#include "base/codec.h"
 #include "base/log.h"
 #include "base/text/times.h"
 #include "proto/history/messages.h"
@@ -14,49 +14,10 @@
 namespace ark {
 namespace {
 
-// Bounds the memory of an open segment's index, at about 7 MiB.
-constexpr std::size_t kSegmentItemsMax = 128 * kKiB;
-constexpr std::uint64_t kAppendBytesMax = 64 * kMiB;
-constexpr std::size_t kRemovalsMax = 1024;
 constexpr Duration kMergeRetryPeriod = 5s;
 // Ticks are saved ever more rarely while a volume is idle.
 constexpr Duration kTickSavePeriodMin = 1s;
 constexpr Duration kTickSavePeriodMax = 600s;
-
-std::string TickBatch(Stamp head, WallTime time) {
-  BatchBuilder builder;
-  builder.Add({.kind = RecordKind::kTick, .stamp = head, .time = time});
-  return builder.Finish();
-}
-
-ParsedBatch ParseOwn(const std::string& bytes) {
-  return {*ParseBatch(AsBytes(bytes)), AsBytes(bytes)};
-}
-
-Result<std::vector<ParsedBatch>> ParseAll(std::span<const std::string> batches) {
-  std::vector<ParsedBatch> parsed;
-  std::uint64_t total = 0;
-  for (const std::string& bytes : batches) {
-    ARK_ASSIGN(Batch batch, ParseBatch(AsBytes(bytes)));
-    ARK_TRY(CheckPayload(batch, AsBytes(bytes)));
-    total += bytes.size();
-    if (batch.header.batch_bytes() != bytes.size() || total > kAppendBytesMax) {
-      return Error(ErrorCode::kInvalid, "the append has stray bytes, or is too large");
-    }
-    if (!batch.records.empty() || !batch.resume.empty()) {
-      parsed.push_back({std::move(batch), AsBytes(bytes)});
-    }
-  }
-  return parsed;
-}
-
-// The headers hold the checksums of everything else.
-std::string Identify(std::uint64_t serial, std::span<const ParsedBatch> batches) {
-  Encoder out;
-  out.Put(serial);
-  for (const ParsedBatch& parsed : batches) out.Put(parsed.batch.header);
-  return out.Take();
-}
 
 std::string OriginOf(const HistoryKey& key, const spb::TableInfo& info) {
   return info.origin().empty() ? TableName(key, info.number()) : info.origin();
@@ -77,7 +38,8 @@ std::shared_ptr<const Table> OpenTable(const Shelf& shelf, const HistoryKey& key
   return std::make_shared<const Table>(std::move(file), folder->PathOf(name), info);
 }
 
-Status RemoveErased(const Shelf& shelf, const HistoryKey& key) {
+Status RemoveErased(const Shelf& shelf, const spb::Manifest& manifest) {
+  const HistoryKey key = KeyOf(manifest.facts(), manifest.lane());
   // Tables without a manifest would count as a history that is lost.
   for (const bool layers : {false, true}) {
     ARK_ASSIGN(const auto names, shelf.folder(layers).List());
@@ -87,6 +49,7 @@ Status RemoveErased(const Shelf& shelf, const HistoryKey& key) {
     }
     ARK_TRY(shelf.folder(layers).Sync());
   }
+  if (!manifest.removed().empty()) return {};
   return TwinFile(shelf.folder(), ManifestName(key)).Remove();
 }
 
@@ -206,94 +169,6 @@ void VolumeHistory::Account() {
   shelf_.Account(std::exchange(accounted_bytes_, bytes), bytes);
 }
 
-Status VolumeHistory::OpenSegment() {
-  const std::uint64_t number = manifest_.next_number();
-  ARK_ASSIGN(Segment segment, Segment::Create(shelf_.folder(), TableName(key_, number), number));
-  manifest_.set_next_number(number + 1);
-  spb::Manifest next = Draft();
-  next.set_open_segment(number);
-  ARK_TRY(Commit(std::move(next)));
-  segment_ = std::move(segment);
-  return {};
-}
-
-Status VolumeHistory::CloseSegment(spb::Manifest& next) {
-  if (!segment_) return {};
-  if (segment_->index_items() > 0) {
-    ARK_ASSIGN(*next.add_tables(), segment_->Close(FromMessage(state_.position().head())));
-  }
-  next.set_open_segment(0);
-  *next.mutable_state() = state_;
-  return {};
-}
-
-Status VolumeHistory::Write(std::vector<ParsedBatch> batches) {
-  ARK_TRY(Settle());
-  if (segment_ && (segment_->bytes() >= shelf_.segment_bytes() ||
-                   segment_->index_items() >= kSegmentItemsMax)) {
-    spb::Manifest next = Draft();
-    ARK_TRY(CloseSegment(next));
-    ARK_TRY(Commit(std::move(next)));
-  }
-  if (!segment_) ARK_TRY(OpenSegment());
-  // Recovery must see the tick that the state has seen, or it could arrive at other runs.
-  std::string tick;
-  if (unsaved_tick_) {
-    tick = TickBatch(FromMessage(state_.position().head()), *unsaved_tick_);
-    batches.insert(batches.begin(), ParseOwn(tick));
-  }
-  ARK_TRY(segment_->Append(batches, state_));
-  unsaved_tick_.reset();
-  Account();
-  return {};
-}
-
-Result<StreamPosition> VolumeHistory::Position() const {
-  if (const auto damaged = damage()) return *damaged;
-  const std::scoped_lock lock(mutex_);
-  return FromMessage(state_.position());
-}
-
-Result<StreamPosition> VolumeHistory::Append(std::uint64_t serial,
-                                             std::span<const std::string> batches) {
-  ARK_ASSIGN(std::vector<ParsedBatch> parsed, ParseAll(batches));
-  std::string identity = Identify(serial, parsed);
-  const std::scoped_lock lock(mutex_);
-  if (segment_ && segment_->damage()) return *segment_->damage();
-  if (manifest_.erased()) return Error(ErrorCode::kNotFound, "the history has expired");
-  Cursor cursor = CursorOf(state_);
-  if (serial != cursor.position.serial) {
-    if (identity == last_append_) return cursor.position;
-    return Error(ErrorCode::kStale, fmt::format("the history is at batch {}, not {}; open it again",
-                                                cursor.position.serial, serial));
-  }
-  std::uint64_t bytes = 0;
-  bool only_ticks = true;
-  for (const ParsedBatch& one : parsed) {
-    ARK_TRY(Advance(cursor, one.batch));
-    bytes += one.bytes.size();
-    only_ticks = only_ticks && HasOnlyTicks(one.batch);
-  }
-  if (only_ticks) {
-    for (const ParsedBatch& one : parsed) {
-      Apply(state_, one.batch, one.bytes);
-      for (const Record& tick : one.batch.records) {
-        unsaved_tick_ = std::max(unsaved_tick_.value_or(tick.time), tick.time);
-      }
-    }
-    return FromMessage(state_.position());
-  }
-  ARK_TRY(shelf_.Admit(bytes));
-  if (const Status written = Write(std::move(parsed)); !written) {
-    troubles_[Concern::kAppends] = written.error().message();
-    return written.error();
-  }
-  troubles_.erase(Concern::kAppends);
-  last_append_ = std::move(identity);
-  written_at_ = shelf_.clock().Now();
-  return FromMessage(state_.position());
-}
-
 Status VolumeHistory::Learn(const spb::Facts& facts) {
   const std::scoped_lock lock(mutex_);
   if (shelf_.read_only() || manifest_.erased()) return {};
@@ -310,33 +185,15 @@ Status VolumeHistory::Learn(const spb::Facts& facts) {
   // Nor may it change how the history is to be read.
   if (facts.lanes() != known.lanes() || facts.restored() != known.restored()) return {};
   if (facts.name() == known.name() && facts.policy() == known.policy() && facts.removed() == 0 &&
-      facts.staged() == known.staged()) {
+      facts.staged() == known.staged() && facts.group() == known.group()) {
     *manifest_.mutable_facts() = facts;
     return {};
   }
   spb::Manifest next = Draft();
+  *next.mutable_state() = state_;
   TakeFacts(next, facts);
+  if (segment_) *next.mutable_state() = manifest_.state();
   return Commit(std::move(next));
-}
-
-// Nobody changes a volume without first taking a higher epoch.
-void VolumeHistory::Confirm(const spb::Facts& facts) {
-  const StreamPosition at = FromMessage(state_.position());
-  const WallTime time = std::min(WallTimeOf(facts.removed() != 0 ? facts.removed() : facts.as_of()),
-                                 shelf_.clock().WallNow());
-  if (!at.sealed || at.in_gap || at.head.epoch.value != facts.writer_epoch() ||
-      at.size != facts.size() || time <= at.time || (segment_ && segment_->damage())) {
-    return;
-  }
-  const std::string tick = TickBatch(at.head, time);
-  Apply(state_, ParseOwn(tick).batch, {});
-  unsaved_tick_ = time;
-}
-
-Status VolumeHistory::SaveTicks() {
-  if (!unsaved_tick_) return {};
-  ticks_saved_at_ = shelf_.clock().Now();
-  return segment_ ? Write({}) : Commit(Draft());
 }
 
 TableList VolumeHistory::Tables() {
@@ -407,22 +264,12 @@ Status VolumeHistory::Edit(const Editor& editor, bool close_segment) {
   ARK_TRY(editor(next, Tables()));
   if (next.open_segment() > 0) *next.mutable_state() = manifest_.state();
   ARK_TRY(Commit(std::move(next)));
-  return manifest_.erased() ? RemoveErased(shelf_, key_) : Status();
+  return manifest_.erased() ? RemoveErased(shelf_, manifest_) : Status();
 }
 
-Status VolumeHistory::Keep(const spb::KeepRequest& request, bool unless_removed) {
-  const bool adds = request.has_add_snapshot() || request.has_add_hold();
-  std::string name = request.add_hold().tag() + request.release_hold();
-  if (name.empty()) name = "@" + request.add_snapshot().snapshot() + request.remove_snapshot();
-  return Edit([&](spb::Manifest& manifest, const TableList& /*tables*/) -> Status {
-    if (unless_removed && std::ranges::count(removed_, name) > 0) {
-      return Error(ErrorCode::kStale, "it has been removed here");
-    }
-    ARK_TRY(ApplyKeep(manifest, request));
-    std::erase(removed_, name);
-    if (!adds) removed_.push_back(name);
-    if (removed_.size() > kRemovalsMax) removed_.pop_front();
-    return {};
+Status VolumeHistory::Keep(const spb::KeepRequest& request) {
+  return Edit([&](spb::Manifest& manifest, const TableList& /*tables*/) {
+    return ApplyKeep(manifest, request);
   });
 }
 
@@ -435,6 +282,8 @@ Status VolumeHistory::Replace(const spb::Manifest& copy) {
   position.set_serial(std::max(position.serial(), state_.position().serial()) + 1);
   position.clear_resume();
   next.set_lock(std::max(next.lock(), manifest_.lock()));
+  // Here, because a snapshot may have been made while the tables were being copied.
+  ARK_TRY(CarryKeeps(manifest_, next));
   if (manifest_.facts().revision() > next.facts().revision()) TakeFacts(next, manifest_.facts());
   ARK_TRY(Commit(std::move(next)));
   last_append_.clear();
@@ -503,6 +352,13 @@ void VolumeHistory::SetTrouble(Concern concern, const std::string& text) {
   } else if (std::exchange(troubles_[concern], text) != text) {
     Log(LogLevel::kError, "volume '{}': {}", manifest_.facts().name(), text);
   }
+}
+
+std::unique_lock<std::mutex> VolumeHistory::AwaitUpkeep() {
+  ++upkeep_waiters_;
+  std::unique_lock lock(upkeep_mutex_);
+  --upkeep_waiters_;
+  return lock;
 }
 
 bool VolumeHistory::MayMerge() const {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <atomic>
-#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
@@ -18,8 +17,13 @@ namespace ark {
 
 std::shared_ptr<const Table> OpenTable(const Shelf& shelf, const HistoryKey& key,
                                        const spb::TableInfo& info);
-// Removes the files of a history whose manifest says that it is erased.
-Status RemoveErased(const Shelf& shelf, const HistoryKey& key);
+// Removes the files of a history whose manifest says that it is erased. The manifest stays if it
+// has removals to tell other stores of.
+Status RemoveErased(const Shelf& shelf, const spb::Manifest& manifest);
+
+// Background work calls this between small pieces, and may be held up in it. True if it is giving
+// way to guests just now.
+using GiveWay = std::function<bool()>;
 
 // What one store holds of one lane of one volume: a manifest, the tables that it lists, and an open
 // segment. Safe on any thread.
@@ -66,10 +70,9 @@ class VolumeHistory {
   // With `close_segment`, every record so far is put in a table first; only then may the editor
   // change the state. Tables that it drops are removed.
   Status Edit(const Editor& editor, bool close_segment = false);
-  // With `unless_removed`, it does not add what it was lately told to remove: a peer may only not
-  // have been told yet.
-  Status Keep(const spb::KeepRequest& request, bool unless_removed = false);
-  // Becomes another store's history, whose tables have been copied to files of this one.
+  Status Keep(const spb::KeepRequest& request);
+  // Becomes another store's history, whose tables have been copied to files of this one. kStale if
+  // that would lose a snapshot.
   Status Replace(const spb::Manifest& copy);
   // Gives up what lay past the damage in the open segment, so that protection can resume.
   Status CutAtDamage();
@@ -96,6 +99,9 @@ class VolumeHistory {
   bool MayMerge() const;
   // Held by whoever merges, checks or replaces tables, for as long as that takes.
   std::mutex& upkeep_mutex() { return upkeep_mutex_; }
+  // Takes that mutex, and has a merge that holds it hurry.
+  std::unique_lock<std::mutex> AwaitUpkeep();
+  bool upkeep_awaited() const { return upkeep_waiters_ > 0; }
 
  private:
   // These need the mutex.
@@ -114,6 +120,7 @@ class VolumeHistory {
   Shelf& shelf_;
   const HistoryKey key_;
   std::mutex upkeep_mutex_;
+  std::atomic<int> upkeep_waiters_ = 0;
   std::atomic<bool> suspect_ = false;
   mutable std::mutex mutex_;
   TwinFile manifest_file_;
@@ -133,7 +140,6 @@ class VolumeHistory {
   std::int64_t saved_age_ = 0;
   std::uint64_t table_bytes_ = 0;      // Without those that are shared with a parent.
   std::uint64_t accounted_bytes_ = 0;  // Of the open segment.
-  std::deque<std::string> removed_;    // "@SNAPSHOT" or a hold's tag, oldest first.
   std::map<Concern, std::string> troubles_;
 };
 

@@ -52,7 +52,7 @@ class Restoration {
     group_ = instant.group;
     for (PointDescriptor& point : instant.disks) {
       std::string name = group_ ? point.name : name_;
-      if (group_ && !new_name.empty()) name = fmt::format("{}-{}", new_name, point.name);
+      if (group_ && name_ != source_) name = fmt::format("{}-{}", new_name, point.name);
       ARK_TRY(CheckName(name));
       disks_.push_back({std::move(point), std::move(name)});
     }

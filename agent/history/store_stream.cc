@@ -15,6 +15,9 @@ constexpr Duration kProofRetry = 10ms;
 constexpr Duration kSettleRetry = 200ms;
 // How long the previous writer's agent gets to finish its epoch, as in a migration.
 constexpr Duration kPredecessorGrace = 1s;
+// A store that left one call unanswered for this long is waited for only briefly in the next.
+constexpr Duration kSilenceMin = 2s;
+constexpr Duration kSilentPatience = 200ms;
 constexpr std::size_t kAppendBytes = 6 * kMiB;
 // A store that keeps refusing the same records is given a gap instead.
 constexpr int kRefusalsMax = 3;
@@ -37,11 +40,15 @@ void StoreStream::Draft::Add(RecordKind kind, Stamp stamp, WallTime time, std::u
             .length = length});
   at.head = stamp;
   if (kind == RecordKind::kSeal) at.sealed = true;
-  if (kind == RecordKind::kValid) at.in_gap = false;
   if (kind == RecordKind::kBegin) {
     at.sealed = false;
     at.size = length;
   }
+}
+
+void StoreStream::Draft::Vouch(RecordKind kind, WallTime time, ClockSetting clock) {
+  open.Add({kind, at.head, time, clock.boot, static_cast<std::uint64_t>(clock.offset.count())});
+  if (kind == RecordKind::kValid) at.in_gap = false;
 }
 
 void StoreStream::Draft::CloseBatch() {
@@ -91,6 +98,7 @@ bool StoreStream::up_to_date() const {
 
 std::optional<std::string> StoreStream::Stall(BootTime since, Duration patience) const {
   if (failure_ && failed_at_ >= since) return failure_->message();
+  if (silent_) patience = std::min(patience, kSilentPatience);
   if (calling_since_ && loop_.Now() - *calling_since_ >= patience) {
     return "a store does not answer";
   }
@@ -165,12 +173,15 @@ Task<Result<Duration>> StoreStream::Step() {
   }
 
   const bool durable = durable_.moment < durable_demand_;
+  const WallClock& wall = source_.wall();
+  const ClockSetting clock{wall.boot(),
+                           time ? wall.EraOf(*time, proof->moment).offset : Duration()};
   if (draft.at.in_gap && time) {
-    draft.Add(RecordKind::kValid, draft.at.head, *time);
+    draft.Vouch(RecordKind::kValid, *time, clock);
   } else if (draft.at.in_gap && on_feed && source_.follows_disk()) {
     ARK_CO_TRY(co_await Copy(draft));
   } else if (time) {
-    draft.Add(durable ? RecordKind::kMark : RecordKind::kTick, draft.at.head, *time);
+    draft.Vouch(durable ? RecordKind::kMark : RecordKind::kTick, *time, clock);
   }
 
   if (!draft.empty()) {
@@ -189,6 +200,7 @@ Task<Result<Duration>> StoreStream::Step() {
 Task<Result<StreamPosition>> StoreStream::Await(Task<Result<StreamPosition>> call) {
   calling_since_ = loop_.Now();
   Result<StreamPosition> reply = co_await call;
+  silent_ = !reply && loop_.Now() - *calling_since_ >= kSilenceMin;
   calling_since_.reset();
   co_return reply;
 }
@@ -217,6 +229,8 @@ bool StoreStream::Gather(Draft& draft) {
   const Feed& feed = source_.feed();
   if (!feed.tail()) return true;
   draft.cursor = std::max(draft.cursor, feed.begin());
+  // A small store may never have room for a whole append.
+  const bool full = failure_ && failure_->code() == ErrorCode::kNoSpace;
   for (std::size_t bytes = 0;; ++draft.cursor) {
     const Place& place = feed.PlaceAt(draft.cursor);
     if (draft.at.sealed && place.stamp == Stamp{draft.at.head.epoch.Next(), 0}) {
@@ -225,7 +239,7 @@ bool StoreStream::Gather(Draft& draft) {
     const bool passed = Passed(draft.at, place);
     if (!passed && draft.at.head != place.stamp) return false;
     if (!passed && place.sealed) draft.Add(RecordKind::kSeal, place.stamp, place.time);
-    if (draft.cursor == feed.end() || bytes >= kAppendBytes) return true;
+    if (draft.cursor == feed.end() || bytes >= (full ? 1 : kAppendBytes)) return true;
     if (passed || feed.at(draft.cursor).bytes == 0) continue;
 
     const Result<SharedBatch> batch = feed.Load(draft.cursor, home_.lane);

@@ -26,7 +26,14 @@ struct ChunkServer::Parts {
       reclaimer.Reconsider();
     }
     if (op >= Op::kPeer && op <= Op::kRemove) return replica.Serve(std::move(request));
+    if (op == kOpStoreTurn) return AnswerStore(std::move(request));
     return Answer(request.header);
+  }
+
+  Task<Result<Frame>> AnswerStore(Frame request) {
+    ARK_CO_ASSIGN(const auto wanted, request.MetaAs<StoreTurnRequest>());
+    const StoreTurn turn = context.guard.AnswerStore(wanted);
+    co_return FrameOf(BytesOf(turn));
   }
 
   Task<Result<Frame>> Answer(FrameHeader header) {

@@ -23,6 +23,9 @@ constexpr double kCreditMax = 5 * kCreditPerDoubling;
 constexpr double kLastCopyDutyMin = 0.25;
 constexpr Duration kRestMax = 1s;
 constexpr Duration kRecheckPeriod = 20ms;
+// A store's turns: short among guests, as steps are, and long enough to be worth the asking.
+constexpr Duration kGentleTurn = 2ms;
+constexpr Duration kIdleTurn = 50ms;
 
 constexpr std::uint32_t kQuietSamplesMin = 256;
 constexpr std::uint32_t kQuietSamplesMax = 16384;
@@ -103,13 +106,34 @@ Duration LatencyGuard::Delay(Urgency urgency) {
   if (urgency == Urgency::kBlocksGuests || GuestsAreIdle()) return {};
   if (urgency == Urgency::kRoutine && IsListening()) return kRecheckPeriod;
 
-  double duty = kDutyAtNoCredit * std::exp2(credit_ / kCreditPerDoubling);
-  if (urgency == Urgency::kLastCopy) duty = std::max(duty, kLastCopyDutyMin);
+  const double duty = Duty(urgency);
   if (running_ + 1 <= duty) return {};
   if (running_ > 0) return kRecheckPeriod;
   const auto rest = std::chrono::duration_cast<Duration>(last_step_took_ * (1 / duty - 1));
   return std::clamp<Duration>(last_step_ended_ + std::min(rest, kRestMax) - loop_.Now(), {},
                               kRecheckPeriod);
+}
+
+double LatencyGuard::Duty(Urgency urgency) const {
+  const double duty = kDutyAtNoCredit * std::exp2(credit_ / kCreditPerDoubling);
+  return urgency == Urgency::kLastCopy ? std::max(duty, kLastCopyDutyMin) : duty;
+}
+
+StoreTurn LatencyGuard::AnswerStore(const StoreTurnRequest& request) {
+  const auto micros = [](Duration time) { return static_cast<std::uint32_t>(time / 1us); };
+  const Duration rested = request.rested_us * 1us;
+  store_asked_ = loop_.Now();
+  last_work_ = std::max(last_work_, store_asked_ - rested);
+  const bool idle = GuestsAreIdle();
+  if (!idle) {
+    if (request.behind == 0 && IsListening()) return {.wait_us = micros(kRecheckPeriod)};
+    const double duty = Duty(request.behind != 0 ? Urgency::kLastCopy : Urgency::kRoutine);
+    const auto rest = std::chrono::duration_cast<Duration>(request.took_us * 1us * (1 / duty - 1));
+    const Duration left = std::min(rest, kRestMax) - rested;
+    if (left >= 1us) return {.wait_us = micros(std::min(left, kQuietAfter))};
+  }
+  last_work_ = store_asked_;
+  return {.work_us = micros(idle ? kIdleTurn : kGentleTurn), .among_guests = idle ? 0U : 1U};
 }
 
 // Guests that began after the work did have no quiet p99, and those that have changed their ways
@@ -143,7 +167,7 @@ void LatencyGuard::Record(bool read, Duration latency) {
   last_judged_ = now;
   // New work starts afresh: a quiet hour cannot be spent in one bad second, and a stall that was
   // not repair's doing does not hold it back.
-  if (running_ == 0 && now - last_step_ended_ > 2 * kRestMax) {
+  if (running_ == 0 && now - std::max(last_step_ended_, store_asked_) > 2 * kRestMax) {
     credit_ = 0;
     return;
   }

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "base/loop.h"
+#include "proto/store_turn.h"
 
 namespace ark {
 
@@ -56,6 +57,8 @@ class LatencyGuard {
   void Record(bool read, Duration latency);
   // Another server's background work is using this one.
   void NoteForeignWork() { last_work_ = loop_.Now(); }
+  // A store's merging gets the same duty as work here. A pause does not hold it.
+  StoreTurn AnswerStore(const StoreTurnRequest& request);
 
  private:
   class QuietLatency {
@@ -73,6 +76,7 @@ class LatencyGuard {
 
   // Zero if a step may start now, and otherwise when to ask again.
   Duration Delay(Urgency urgency);
+  double Duty(Urgency urgency) const;
   bool IsListening() const;
   bool GuestsAreIdle();
   // Of the waiting jobs that are not paused.
@@ -97,6 +101,7 @@ class LatencyGuard {
   int running_ = 0;
   BootTime last_work_;
   BootTime last_step_ended_;
+  BootTime store_asked_;
   Duration last_step_took_{};
 };
 

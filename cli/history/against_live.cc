@@ -18,6 +18,7 @@ namespace {
 using Ranges = std::vector<ByteRange>;
 
 constexpr Duration kSyncLimit = 600s;
+constexpr Duration kStallLimit = 10s;
 constexpr std::uint64_t kPieceBytes = 4 * kMiB;
 // A range that the guest rewrites during each of these is given up on.
 constexpr int kRoundsMax = 5;
@@ -127,6 +128,11 @@ class Comparison {
 
  private:
   Result<PointDescriptor> Present() {
+    // A catch-up is worth waiting for, but a full or dead store needs an operator.
+    if (const auto report = QueryProtection(ark_dir_, name_);
+        report && report->state == Protection::kStalled) {
+      ARK_TRY(SyncVolume(ark_dir_, name_, kStallLimit));
+    }
     ARK_ASSIGN(const WallTime time, SyncVolume(ark_dir_, name_, kSyncLimit));
     ARK_ASSIGN(const ClusterHistory history, LocateHistory(session_.manager(), name_));
     return history.client.Resolve(NameOf(time), history.live);

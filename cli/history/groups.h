@@ -12,7 +12,11 @@ class ManagerClient;
 
 // Each group's disks.
 Result<std::map<std::string, std::vector<std::string>>> ListGroups(ManagerClient& manager);
-// A group's disks, or else the name itself, which may be that of a removed volume.
+// A group's disks, or else the name itself, which may be that of a removed volume. A group that the
+// manager does not have may still be in the stores.
 Result<std::vector<std::string>> DisksOf(ManagerClient& manager, const std::string& name);
+std::vector<std::string> DisksOf(const HistoryClient& stores, const std::string& name);
+// A query carries the volumes' new records to the stores at once; otherwise they learn shortly.
+void TellStores(ManagerClient& manager, const std::vector<std::string>& disks);
 
 }  // namespace ark

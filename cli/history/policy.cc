@@ -2,8 +2,6 @@
 
 #include <fmt/core.h>
 
-#include <tuple>
-
 #include "base/text/quantities.h"
 #include "cli/command.h"
 #include "cli/history/groups.h"
@@ -15,24 +13,27 @@
 namespace ark {
 namespace {
 
-Status ReportPolicy(const Invocation& call, const v1::VolumeRecord& volume) {
-  ARK_ASSIGN(RetentionPolicy policy, ParsePolicy(volume.retention()));
-  const Duration lock = std::exchange(policy.lock, {});
-  const std::string keep = volume.protect() ? FormatPolicy(policy) : std::string(kNoPolicy);
-  std::string text = fmt::format("{} keeps {}", volume.name(), keep);
-  if (lock > Duration{})
-    text += fmt::format(", and every point is locked for {}", FormatDuration(lock));
-  call.Report(Json::Object({{"name", volume.name()}, {"keep", keep}, {"lock_seconds", lock}}),
-              text);
-  return {};
-}
-
+// A group's disks may have been given different policies. Its JSON is that of the first.
 Status ShowPolicy(Invocation& call) {
   ARK_ASSIGN(const std::string name, call.Name("NAME"));
   ManagerClient manager(call.ark_dir());
   ARK_ASSIGN(const std::vector<std::string> disks, DisksOf(manager, name));
-  ARK_ASSIGN(const v1::VolumeAndMap found, FindVolume(manager, disks.front()));
-  return ReportPolicy(call, found.volume());
+  std::optional<Json> json;
+  std::string text;
+  for (const std::string& disk : disks) {
+    ARK_ASSIGN(const v1::VolumeAndMap found, FindVolume(manager, disk));
+    ARK_ASSIGN(RetentionPolicy policy, ParsePolicy(found.volume().retention()));
+    const Duration lock = std::exchange(policy.lock, {});
+    const std::string keep =
+        found.volume().protect() ? FormatPolicy(policy) : std::string(kNoPolicy);
+    text += fmt::format("{}{} keeps {}", json ? "\n" : "", disk, keep);
+    if (lock > Duration{}) {
+      text += fmt::format(", and every point is locked for {}", FormatDuration(lock));
+    }
+    if (!json) json = Json::Object({{"name", name}, {"keep", keep}, {"lock_seconds", lock}});
+  }
+  call.Report(*json, text);
+  return {};
 }
 
 // The stores enforce a lock whatever the record says; this only keeps the record truthful.
@@ -117,12 +118,7 @@ Status SetPolicy(Invocation& call) {
     ARK_TRY(PlanPolicy(call, found->volume(), *request.add_changes()));
   }
   ARK_TRY(manager.Call(manager_rpc::kUpdateVolumes, request));
-  // A query carries the new record to the stores at once; otherwise they learn it shortly.
-  for (const std::string& disk : disks) {
-    if (const auto history = LocateHistory(manager, disk)) {
-      std::ignore = history->client.GetTimeline(disk, history->live);
-    }
-  }
+  TellStores(manager, disks);
   return ShowPolicy(call);
 }
 

@@ -42,12 +42,19 @@ Status SnapshotDisk(const std::string& ark_dir, ManagerClient& manager, const st
     std::ignore = QueryProtection(ark_dir, disk);
   }
   ARK_ASSIGN(const ClusterHistory history, LocateHistory(manager, disk));
-  if (!history.live) {
-    return Error(ErrorCode::kNotFound,
-                 fmt::format("volume '{}' does not exist; see 'ark ls'", disk));
+  HistoryClient::Live facts = history.live;
+  if (!facts) {
+    // Only an adopted store knows it.
+    ARK_ASSIGN(const Timeline timeline, history.client.GetTimeline(disk, {}));
+    facts = timeline.facts;
   }
-  return history.client.CreateSnapshot(*history.live, snapshot, moment.time, left(),
-                                       moment.reading);
+  return history.client.CreateSnapshot(*facts, snapshot, moment.time, left(), moment.reading);
+}
+
+bool HasSnapshot(ManagerClient& manager, const std::string& disk, const std::string& snapshot) {
+  const auto history = LocateHistory(manager, disk);
+  const PointName point{.volume = disk, .kind = PointName::Kind::kSnapshot, .snapshot = snapshot};
+  return history && history->client.Resolve(point, history->live);
 }
 
 Result<Moment> ChooseMoment(Invocation& call, const Names& disks, Duration limit) {
@@ -91,12 +98,16 @@ Status CreateSnapshot(Invocation& call) {
   const Result<Moment> moment = ChooseMoment(call, disks, limit);
   if (!moment) return moment.error().While("cannot create " + FormatPoint(point));
   const WallTime time = moment->time;
-  for (std::size_t i = 0; i < disks.size(); ++i) {
+  Names fresh;
+  for (const std::string& disk : disks) {
+    // Naming a past moment again succeeds, and a failure must not take what was there before.
+    const bool existed = !moment->present && HasSnapshot(manager, disk, point.snapshot);
     const Status made =
-        SnapshotDisk(call.ark_dir(), manager, disks[i], point.snapshot, *moment, deadline);
+        SnapshotDisk(call.ark_dir(), manager, disk, point.snapshot, *moment, deadline);
+    if (made && !existed) fresh.push_back(disk);
     if (made) continue;
-    for (std::size_t j = 0; j < i; ++j)
-      std::ignore = RemoveFromDisk(manager, disks[j], point.snapshot);
+    for (const std::string& done : fresh)
+      std::ignore = RemoveFromDisk(manager, done, point.snapshot);
     return made.error().While("cannot create " + FormatPoint(point));
   }
   call.Report(Json::Object({{"name", point.snapshot}, {"at", time}, {"volumes", disks}}),
@@ -162,6 +173,7 @@ Status SetGroup(ManagerClient& manager, const Names& disks, const std::string& g
     change.set_group(group);
   }
   ARK_TRY(manager.Call(manager_rpc::kUpdateVolumes, request));
+  TellStores(manager, disks);
   return {};
 }
 
@@ -209,12 +221,19 @@ Status RemoveGroup(Invocation& call) {
 
 Status ShowGroups(Invocation& call) {
   ManagerClient manager(call.ark_dir());
-  ARK_ASSIGN(const auto groups, ListGroups(manager));
+  ARK_ASSIGN(const auto live, ListGroups(manager));
+  auto groups = live;
+  if (call.Has("--all")) {
+    ARK_ASSIGN(const ClusterHistory history, LocateHistory(manager, ""));
+    ARK_ASSIGN(auto stored, history.client.Groups());
+    groups.merge(stored);
+  }
   Json json = Json::Array();
   Table table{{"NAME", "VOLUMES"}};
   for (const auto& [group, disks] : groups) {
     json.Push(Json::Object({{"name", group}, {"volumes", disks}}));
-    table.push_back({group, fmt::format("{}", fmt::join(disks, ", "))});
+    table.push_back({group, fmt::format("{}{}", fmt::join(disks, ", "),
+                                        live.contains(group) ? "" : " (history only)")});
   }
   call.Report(json, FormatListing(table));
   return {};
@@ -237,7 +256,10 @@ const CommandFamily kFamily(Section::kHistory, [] {
        CreateGroup,
        {group, Arguments("NAME", "Its volumes")}},
       {"group rm", "Dissolve a group", RemoveGroup, {group}},
-      {"group ls", "List the groups", ShowGroups}};
+      {"group ls",
+       "List the groups",
+       ShowGroups,
+       {Flag("--all", "Also those that are only in the stores")}}};
 });
 
 }  // namespace
@@ -254,7 +276,24 @@ Result<std::map<std::string, Names>> ListGroups(ManagerClient& manager) {
 Result<Names> DisksOf(ManagerClient& manager, const std::string& name) {
   if (FindVolume(manager, name)) return Names{name};
   ARK_ASSIGN(auto groups, ListGroups(manager));
-  return groups.contains(name) ? groups[name] : Names{name};
+  if (groups.contains(name)) return groups[name];
+  ARK_ASSIGN(const ClusterHistory history, LocateHistory(manager, ""));
+  return DisksOf(history.client, name);
+}
+
+Names DisksOf(const HistoryClient& stores, const std::string& name) {
+  // Whatever is asked next says why the stores do not answer.
+  Names members = stores.MembersOf(name).value_or(Names());
+  if (members.empty()) members.push_back(name);
+  return members;
+}
+
+void TellStores(ManagerClient& manager, const Names& disks) {
+  for (const std::string& disk : disks) {
+    if (const auto history = LocateHistory(manager, disk)) {
+      std::ignore = history->client.GetTimeline(disk, history->live);
+    }
+  }
 }
 
 }  // namespace ark

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <tuple>
 
 #include "base/text/quantities.h"
@@ -15,6 +16,7 @@
 #include "cli/timeline_view.h"
 #include "proto/agent/history_control.h"
 #include "proto/history/cluster_history.h"
+#include "proto/history/group_timeline.h"
 #include "proto/history/store.pb.h"
 #include "proto/history/store_client.h"
 
@@ -106,6 +108,11 @@ Status Diff(Invocation& call) {
   // Brings the history up to now.
   std::ignore = QueryProtection(call.ark_dir(), from.volume);
   ManagerClient manager(call.ark_dir());
+  ARK_ASSIGN(const std::vector<std::string> disks, DisksOf(manager, from.volume));
+  if (disks.front() != from.volume) {
+    return call.WrongUsage(
+        fmt::format("'{}' is a group; compare each of {}", from.volume, fmt::join(disks, ", ")));
+  }
   ARK_ASSIGN(const ClusterHistory history, LocateHistory(manager, from.volume));
   ARK_ASSIGN(const PointDescriptor first, history.client.Resolve(from, history.live));
   ARK_ASSIGN(const PointDescriptor second, history.client.Resolve(to, history.live));
@@ -134,15 +141,16 @@ Status ListFolders(Invocation& call) {
   ARK_ASSIGN(const StoreFolders folders, OpenFolders(call));
   ARK_ASSIGN(const std::vector<Timeline> timelines, folders.History().List());
   Json json = Json::Array();
-  Table table{{"NAME", "SIZE", "STORED", "NEWEST POINT"}};
+  Table table{{"NAME", "SIZE", "STORED", "NEWEST POINT", "GROUP"}};
   for (const Timeline& timeline : timelines) {
     for (const std::string& warning : timeline.warnings) Note("warning: " + warning);
     json.Push(Json::Object({{"name", timeline.name},
                             {"size", timeline.size},
                             {"stored", timeline.stored_bytes},
-                            {"newest", timeline.newest}}));
+                            {"newest", timeline.newest},
+                            {"group", timeline.facts.group}}));
     table.push_back({timeline.name, FormatSize(timeline.size), FormatSize(timeline.stored_bytes),
-                     FormatTime(timeline.newest)});
+                     FormatTime(timeline.newest), timeline.facts.group});
   }
   call.Report(json, FormatListing(table));
   return {};
@@ -151,7 +159,12 @@ Status ListFolders(Invocation& call) {
 Status FolderTimeline(Invocation& call) {
   ARK_ASSIGN(const std::string name, call.Name("NAME"));
   ARK_ASSIGN(const StoreFolders folders, OpenFolders(call));
-  ARK_ASSIGN(const Timeline timeline, folders.History().GetTimeline(name, std::nullopt));
+  const HistoryClient stores = folders.History();
+  std::vector<Timeline> disks;
+  for (const std::string& disk : DisksOf(stores, name)) {
+    ARK_ASSIGN(disks.emplace_back(), stores.GetTimeline(disk, std::nullopt));
+  }
+  const Timeline timeline = disks.front().name == name ? disks.front() : GroupTimeline(name, disks);
   call.Report(TimelineAsJson(timeline), TimelineAsText(timeline, TerminalColumns(STDOUT_FILENO)));
   return {};
 }
@@ -160,11 +173,13 @@ Status VerifyFolders(Invocation& call) {
   if (call.Has("NAME")) ARK_TRY(call.Name("NAME"));
   // Alone, a store has nothing to be mended from, and is left exactly as it is.
   ARK_ASSIGN(const StoreFolders folders, OpenFolders(call, call.store_dirs().size() > 1));
-  ARK_TRY(VerifyStores(call, folders.ByAddress(), {}, {call.Text("NAME")}));
+  std::vector<std::string> names{""};
+  if (call.Has("NAME")) names = DisksOf(folders.History(), call.Text("NAME"));
+  ARK_TRY(VerifyStores(call, folders.ByAddress(), {}, names));
   // Intact folders are not yet a whole backup.
   ARK_ASSIGN(const std::vector<Timeline> timelines, folders.History().List());
   for (const Timeline& timeline : timelines) {
-    if (call.Has("NAME") && timeline.name != call.Text("NAME")) continue;
+    if (call.Has("NAME") && std::ranges::count(names, timeline.name) == 0) continue;
     const PointName latest{.volume = timeline.name, .kind = PointName::Kind::kLatest};
     const auto point = folders.History().Resolve(latest, std::nullopt);
     if (point.Is(ErrorCode::kUnavailable)) return point.error();
@@ -175,6 +190,12 @@ Status VerifyFolders(Invocation& call) {
 Status ExportFromFolders(Invocation& call) {
   ARK_ASSIGN(const PointName name, CheckExport(call));
   ARK_ASSIGN(const StoreFolders folders, OpenFolders(call));
+  if (const auto disks = DisksOf(folders.History(), name.volume); disks.front() != name.volume) {
+    return Error(ErrorCode::kInvalid,
+                 fmt::format("'{}' is a group; export each of {} at one time or snapshot from its "
+                             "timeline",
+                             name.volume, fmt::join(disks, ", ")));
+  }
   ARK_ASSIGN(const PointDescriptor point, folders.History().Resolve(name, std::nullopt));
   ARK_ASSIGN(const auto data, folders.OpenPoint(point));
   ARK_ASSIGN(const auto reactor, EpollReactor::Create());
@@ -182,7 +203,7 @@ Status ExportFromFolders(Invocation& call) {
 }
 
 const CommandFamily kFamily(Section::kHistory, [] {
-  const Parameter some = Argument("NAME", "Only this volume's history").Optional();
+  const Parameter some = Argument("NAME", "Only this volume's or group's history").Optional();
   const Parameter key = Option("--key-file", "FILE", "For encrypted stores, if the key has moved");
   std::vector<Parameter> exporting = ExportParameters();
   exporting.push_back(key);
@@ -199,7 +220,7 @@ const CommandFamily kFamily(Section::kHistory, [] {
       {"timeline",
        "Show a history, with no daemon running",
        FolderTimeline,
-       {Argument("NAME", "The volume"), key},
+       {Argument("NAME", "A volume or group"), key},
        true},
       {"verify", "Check stores' folders", VerifyFolders, {some, key}, true},
       {"export", "Export a point from stores' folders", ExportFromFolders, exporting, true}};

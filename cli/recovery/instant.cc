@@ -7,6 +7,7 @@
 
 #include "base/codec.h"
 #include "proto/agent/socket.h"
+#include "proto/history/cluster_history.h"
 
 namespace ark {
 namespace {
@@ -33,6 +34,12 @@ Result<std::set<std::string>> MembersOf(ManagerClient& manager, const std::strin
   ARK_ASSIGN(const v1::VolumeList list, manager.Call(manager_rpc::kListVolumes, request));
   for (const v1::VolumeRecord& volume : list.volumes()) {
     if (volume.group() == name) (volume.removed_ns() == 0 ? live : removed).insert(volume.name());
+  }
+  if (live.empty() && removed.empty()) {
+    // An adopted store may know it. If none answers, whatever is asked next says so.
+    ARK_ASSIGN(const ClusterHistory history, LocateHistory(manager, ""));
+    const auto stored = history.client.MembersOf(name);
+    if (stored) removed.insert(stored->begin(), stored->end());
   }
   return live.empty() ? removed : live;
 }

@@ -10,8 +10,12 @@ namespace {
 template <typename Stores>
 HistoryClient ClientOf(const Stores& stores) {
   std::vector<std::string> addresses;
-  for (const v1::StoreRecord& store : stores) addresses.push_back(store.rpc_address());
-  return HistoryClient::Connect(addresses);
+  std::vector<std::string> down;
+  for (const v1::StoreRecord& store : stores) {
+    addresses.push_back(store.rpc_address());
+    if (!store.up()) down.push_back(store.rpc_address());
+  }
+  return HistoryClient::Connect(addresses, down);
 }
 
 }  // namespace

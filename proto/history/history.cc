@@ -4,10 +4,10 @@
 
 #include <algorithm>
 #include <map>
-#include <thread>
+#include <set>
 
-#include "base/text/quantities.h"
-#include "proto/history/batch.h"
+#include "base/text/times.h"
+#include "proto/history/copies.h"
 #include "proto/history/store_client.h"
 #include "proto/history/survey.h"
 
@@ -17,13 +17,7 @@ namespace {
 // A time that a script has carried as a double is off by less than this.
 constexpr Duration kFloatError = Duration(500);
 
-struct LanePoint {
-  Stamp stamp;
-  std::uint64_t size;
-};
 using Choose = std::function<std::optional<LanePoint>(const HistoryCopy&)>;
-
-LanePoint PointOf(const auto& message) { return {FromMessage(message.stamp()), message.size()}; }
 
 // In each lane, the highest stamp that `choose` finds at any home, and every home that holds it.
 // Homes that caught up in different ways may name one state of the disk by different stamps.
@@ -48,27 +42,6 @@ std::optional<PointDescriptor> Describe(const SurveyedVolume& volume, WallTime t
     if (lane.homes.empty()) return std::nullopt;
   }
   return point;
-}
-
-std::vector<const HistoryCopy*> CopiesOf(std::span<const SurveyedVolume> volumes) {
-  std::vector<const HistoryCopy*> all;
-  for (const SurveyedVolume& volume : volumes) {
-    for (const LaneCopies& copies : volume.lanes) {
-      for (const HistoryCopy& copy : copies) all.push_back(&copy);
-    }
-  }
-  return all;
-}
-
-const spb::Pin* FindSnapshot(const HistoryCopy& copy, const std::string& snapshot) {
-  const auto pin = std::ranges::find(copy.history.pins(), snapshot, &spb::Pin::snapshot);
-  return pin == copy.history.pins().end() ? nullptr : &*pin;
-}
-
-Error NoSnapshot(const std::string& name, const std::string& snapshot) {
-  return {
-      ErrorCode::kNotFound,
-      fmt::format("volume '{0}' has no snapshot '{1}'; see 'ark snapshot ls {0}'", name, snapshot)};
 }
 
 Result<PointDescriptor> ResolveSnapshot(const Survey& survey, const PointName& name) {
@@ -100,26 +73,19 @@ Error RefuseTwice(const Survey& survey, WallTime time, const std::string& readin
           FormatTime(time), readings));
 }
 
-// One state has two stamps only between epochs, where histories that caught up in different ways
-// have different records.
-bool IsSameState(Stamp lower, Stamp higher) {
-  return lower == higher || (higher.sequence == kLastSequence && lower.epoch == higher.epoch) ||
-         (higher.sequence == 0 && lower.epoch < higher.epoch);
-}
-
-// Copies with different gaps may each know another reading of a time that the clock showed twice.
-// So each is taken at the `highest` stamp that any has found, or not at all.
-std::optional<LanePoint> Align(const spb::History& history, LanePoint own, LanePoint highest) {
-  if (Holds(history, highest.stamp)) return highest;
-  return IsSameState(own.stamp, highest.stamp) ? std::optional(own) : std::nullopt;
+// Another disk of its group may know only the reading that a copy missed, so such a copy has none.
+std::optional<LanePoint> SoleReading(const HistoryCopy& copy, WallTime time) {
+  const auto& readings = copy.history.readings();
+  if (readings.empty() || MayHaveMissed(copy.history, time)) return std::nullopt;
+  return PointOf(readings[0]);
 }
 
 std::optional<PointDescriptor> AlignLanes(const SurveyedVolume& volume,
                                           const PointDescriptor& point) {
   const LanePoint highest{std::ranges::max(point.lanes, {}, &PointLane::stamp).stamp, point.size};
   return Describe(volume, point.time, [&](const HistoryCopy& copy) {
-    const auto& readings = copy.history.readings();
-    return readings.empty() ? std::nullopt : Align(copy.history, PointOf(readings[0]), highest);
+    const auto own = SoleReading(copy, point.time);
+    return own ? Align(copy.history, *own, highest) : std::nullopt;
   });
 }
 
@@ -136,10 +102,8 @@ Result<PointDescriptor> ResolveTime(const Survey& survey, WallTime time) {
   }
   std::optional<PointDescriptor> found;
   for (const SurveyedVolume& volume : survey.volumes) {
-    auto point = Describe(volume, time, [](const HistoryCopy& copy) {
-      const auto& readings = copy.history.readings();
-      return readings.empty() ? std::nullopt : std::optional(PointOf(readings[0]));
-    });
+    auto point =
+        Describe(volume, time, [time](const HistoryCopy& copy) { return SoleReading(copy, time); });
     if (point && point->lanes.size() > 1) {
       point = AlignLanes(volume, *point);
       if (!point) return RefuseTwice(survey, time, "moments that no lane holds both of");
@@ -149,6 +113,12 @@ Result<PointDescriptor> ResolveTime(const Survey& survey, WallTime time) {
   }
   if (found) return std::move(*found);
   for (const HistoryCopy* copy : CopiesOf(survey.volumes)) {
+    if (!copy->history.readings().empty() && MayHaveMissed(copy->history, time)) {
+      return RefuseTime(TimelineOf(survey.volumes), time)
+          .While(fmt::format("the clock may have shown {} twice, once in a gap ('ark snapshot "
+                             "create --at WHEN --reading 1' names the other moment)",
+                             FormatTime(time)));
+    }
     if (copy->history.damage().empty()) continue;
     return Error(
         ErrorCode::kCorrupt,
@@ -184,88 +154,6 @@ Result<PointDescriptor> ResolveLatest(const SurveyedVolume& volume) {
                            volume.facts.name(), damage));
 }
 
-Status Keep(const HistoryCopy& copy, spb::KeepRequest request) {
-  *request.mutable_key() = ToMessage(KeyOf(copy.history.facts(), copy.history.lane()));
-  return copy.store->Keep(request);
-}
-
-Status KeepAll(const std::vector<const HistoryCopy*>& copies, const spb::KeepRequest& request) {
-  Status outcome;
-  for (const HistoryCopy* copy : copies) {
-    Status kept = Keep(*copy, request);
-    if (outcome) outcome = std::move(kept);
-  }
-  return outcome;
-}
-
-// Calls `attempt` until it returns something other than kBehind or kUnavailable, or time is up.
-Status Retry(Duration limit, const std::function<Status()>& attempt) {
-  const BootTime deadline = SystemClock().Now() + limit;
-  for (Duration pause = 2ms;; pause = std::min<Duration>(2 * pause, 100ms)) {
-    const bool last = SystemClock().Now() >= deadline;
-    Status outcome = attempt();
-    if (!outcome.Is(ErrorCode::kBehind) && !outcome.Is(ErrorCode::kUnavailable)) return outcome;
-    if (last) {
-      return Error(ErrorCode::kTimedOut, fmt::format("after {}, {}", FormatRoughDuration(limit),
-                                                     outcome.error().message()));
-    }
-    std::this_thread::sleep_for(pause);
-  }
-}
-
-// Pins each home's own reading. A home that is troubled, or has a gap there, is done without.
-Status PinReadings(const SurveyedVolume& volume, const std::string& snapshot, WallTime time,
-                   int reading) {
-  int count = 0;
-  for (const HistoryCopy* copy : CopiesOf({&volume, 1})) {
-    count = std::max(count, copy->history.readings_size());
-  }
-  if (count > 0 && reading > count) {
-    return Error(ErrorCode::kOutOfRange,
-                 fmt::format("the history has only {} of that time",
-                             count == 1 ? "one reading" : fmt::format("{} readings", count)));
-  }
-  const auto own_reading = [&](const spb::History& history) -> std::optional<LanePoint> {
-    const auto& readings = history.readings();
-    // A home that lacks one of the readings cannot tell which it has.
-    if (readings.empty() || (reading > 0 && readings.size() < count)) return std::nullopt;
-    // If the clock has shown this time before, the present is its last reading.
-    return PointOf(readings[(reading == 0 ? readings.size() : reading) - 1]);
-  };
-  LanePoint highest{};
-  for (const HistoryCopy* copy : CopiesOf({&volume, 1})) {
-    const auto own = own_reading(copy->history);
-    if (own && own->stamp >= highest.stamp) highest = *own;
-  }
-  const auto to_pin = [&](const spb::History& history) {
-    const auto own = own_reading(history);
-    return own ? Align(history, *own, highest) : std::nullopt;
-  };
-  for (const LaneCopies& copies : volume.lanes) {
-    bool held = false;
-    bool coming = copies.empty();
-    for (const HistoryCopy& copy : copies) {
-      const spb::History& history = copy.history;
-      held = held || to_pin(history).has_value();
-      coming = coming || (history.readings().empty() && history.trouble().empty() &&
-                          history.position().time() < NanosOf(time));
-    }
-    if (coming) return Error(ErrorCode::kBehind, "the stores have not all reached that moment");
-    if (!held) return RefuseTime(TimelineOf({&volume, 1}), time);
-  }
-  for (const HistoryCopy* copy : CopiesOf({&volume, 1})) {
-    const std::optional<LanePoint> point = to_pin(copy->history);
-    if (!point) continue;
-    spb::KeepRequest request;
-    spb::Pin& pin = *request.mutable_add_snapshot();
-    pin.set_snapshot(snapshot);
-    pin.set_time(NanosOf(time));
-    Assign(pin.mutable_stamp(), point->stamp);
-    ARK_TRY(Keep(*copy, request));
-  }
-  return {};
-}
-
 Status DiffLane(const LaneCopies& copies, Stamp a, Stamp b, std::vector<ByteRange>& ranges) {
   const auto copy = std::ranges::find_if(copies, [&](const HistoryCopy& candidate) {
     return Holds(candidate.history, a) && Holds(candidate.history, b);
@@ -299,8 +187,49 @@ HistoryClient HistoryClient::Connect(const std::vector<std::string>& addresses,
   return client;
 }
 
+Result<Survey> HistoryClient::Ask(const spb::QueryRequest& query) const {
+  if (!hasty_stores_.empty()) {
+    Result<Survey> survey = TakeSurvey(hasty_stores_, remote_, query);
+    if (survey && std::ranges::all_of(survey->volumes, [](const SurveyedVolume& volume) {
+          return DescribeMissingLane(volume).empty();
+        })) {
+      return survey;
+    }
+  }
+  return TakeSurvey(stores_, remote_, query);
+}
+
+Result<std::map<std::string, std::vector<std::string>>> HistoryClient::Groups() const {
+  ARK_ASSIGN(const Survey survey, Ask({}));
+  struct Members {
+    std::uint64_t cluster = 0;
+    std::set<std::string> live{};
+    std::set<std::string> removed{};
+  };
+  std::map<std::string, Members> found;
+  for (auto volume = survey.volumes.rbegin(); volume != survey.volumes.rend(); ++volume) {
+    const spb::Facts& facts = volume->facts;
+    if (facts.group().empty() || facts.staged()) continue;
+    Members& members = found.try_emplace(facts.group(), Members{facts.cluster()}).first->second;
+    if (members.cluster != facts.cluster()) continue;
+    (facts.removed() == 0 ? members.live : members.removed).insert(facts.name());
+  }
+  std::map<std::string, std::vector<std::string>> groups;
+  for (const auto& [group, members] : found) {
+    const std::set<std::string>& names = members.live.empty() ? members.removed : members.live;
+    groups[group].assign(names.begin(), names.end());
+  }
+  return groups;
+}
+
+Result<std::vector<std::string>> HistoryClient::MembersOf(const std::string& name) const {
+  if (Ask(QueryFor(name, {}))) return std::vector<std::string>();
+  ARK_ASSIGN(auto groups, Groups());
+  return groups[name];
+}
+
 Result<std::vector<Timeline>> HistoryClient::List() const {
-  ARK_ASSIGN(Survey survey, TakeSurvey(stores_, remote_, {}));
+  ARK_ASSIGN(Survey survey, Ask({}));
   std::map<std::string, std::vector<SurveyedVolume>> by_name;
   for (SurveyedVolume& volume : survey.volumes) {
     if (!volume.facts.staged()) by_name[volume.facts.name()].push_back(std::move(volume));
@@ -314,7 +243,7 @@ Result<std::vector<Timeline>> HistoryClient::List() const {
 Result<Timeline> HistoryClient::GetTimeline(const std::string& name, const Live& live) const {
   spb::QueryRequest query = QueryFor(name, live);
   query.set_with_activity(true);
-  ARK_ASSIGN(const Survey survey, TakeSurvey(stores_, remote_, query));
+  ARK_ASSIGN(const Survey survey, Ask(query));
   Timeline timeline = TimelineOf(survey.volumes);
   timeline.full_in = survey.full_in;
   timeline.warnings.insert(timeline.warnings.end(), survey.silent.begin(), survey.silent.end());
@@ -325,7 +254,7 @@ Result<PointDescriptor> HistoryClient::Resolve(const PointName& point, const Liv
   spb::QueryRequest query = QueryFor(point.volume, live);
   const bool by_time = point.kind == PointName::Kind::kTime;
   if (by_time) query.set_at(NanosOf(point.time));
-  ARK_ASSIGN(Survey survey, TakeSurvey(stores_, remote_, query));
+  ARK_ASSIGN(Survey survey, Ask(query));
   if (!survey.volumes.empty() && std::ranges::none_of(survey.volumes, [](const auto& volume) {
         return DescribeMissingLane(volume).empty();
       })) {
@@ -339,7 +268,7 @@ Result<PointDescriptor> HistoryClient::Resolve(const PointName& point, const Liv
     time = std::chrono::floor<std::chrono::microseconds>(time + kFloatError);
     if (!resolved.Is(ErrorCode::kOutOfRange) || time == point.time) return resolved;
     query.set_at(NanosOf(time));
-    ARK_ASSIGN(survey, TakeSurvey(stores_, remote_, query));
+    ARK_ASSIGN(survey, Ask(query));
     auto meant = ResolveTime(survey, time);
     return meant ? meant : resolved;
   }
@@ -361,91 +290,13 @@ Result<PointDescriptor> HistoryClient::Resolve(const PointName& point, const Liv
   return Resolve({.volume = point.volume, .kind = PointName::Kind::kTime, .time = time}, live);
 }
 
-Status HistoryClient::WaitForStamp(const VolumeFacts& live, Stamp stamp, Duration limit,
-                                   bool everywhere) const {
-  return Retry(limit, [&]() -> Status {
-    ARK_ASSIGN(const Survey survey, TakeSurvey(stores_, remote_, QueryFor(live.name, live)));
-    ARK_ASSIGN(const SurveyedVolume* volume, NewestVolume(survey, live));
-    for (const LaneCopies& copies : volume->lanes) {
-      const auto done = std::ranges::count_if(copies, [&](const HistoryCopy& copy) {
-        return FromMessage(copy.history.position().complete()) >= stamp;
-      });
-      if (done == 0 || (everywhere && done < std::ssize(copies))) {
-        return Error(ErrorCode::kBehind, fmt::format("the stores lack writes of '{}'", live.name));
-      }
-    }
-    return {};
-  });
-}
-
-Status HistoryClient::CreateSnapshot(const VolumeFacts& live, const std::string& snapshot,
-                                     WallTime time, Duration limit, int reading) const {
-  ARK_TRY(CheckSnapshotName(snapshot));
-  if (IsParentPin(snapshot)) return Error(ErrorCode::kInvalid, "that snapshot name is reserved");
-  spb::QueryRequest query = QueryFor(live.name, live);
-  query.set_at(NanosOf(time));
-  return Retry(limit, [&]() -> Status {
-    ARK_ASSIGN(const Survey survey, TakeSurvey(stores_, remote_, query));
-    for (const HistoryCopy* copy : CopiesOf(survey.volumes)) {
-      const spb::Pin* pin = FindSnapshot(*copy, snapshot);
-      if (pin == nullptr || pin->time() == NanosOf(time)) continue;
-      return Error(ErrorCode::kExists,
-                   fmt::format("volume '{}' has a snapshot '{}' already; choose another name, or "
-                               "remove it first",
-                               live.name, snapshot));
-    }
-    ARK_ASSIGN(const SurveyedVolume* volume, NewestVolume(survey, live));
-    Status pinned = PinReadings(*volume, snapshot, time, reading);
-    if (!pinned && !pinned.Is(ErrorCode::kBehind)) {
-      spb::KeepRequest undo;
-      undo.set_remove_snapshot(snapshot);
-      (void)KeepAll(CopiesOf({volume, 1}), undo);
-    }
-    return pinned;
-  });
-}
-
-Status HistoryClient::RemoveSnapshot(const std::string& name, const std::string& snapshot) const {
-  ARK_ASSIGN(const Survey survey, TakeSurvey(stores_, remote_, QueryFor(name, {})));
-  auto copies = CopiesOf(survey.volumes);
-  std::erase_if(copies, [&](const auto* copy) { return FindSnapshot(*copy, snapshot) == nullptr; });
-  if (copies.empty() || IsParentPin(snapshot)) return NoSnapshot(name, snapshot);
-  spb::KeepRequest request;
-  request.set_remove_snapshot(snapshot);
-  return KeepAll(copies, request);
-}
-
-Status HistoryClient::CreateHold(const std::string& name, const TimelineHold& hold,
-                                 const Live& live) const {
-  ARK_ASSIGN(const Survey survey, TakeSurvey(stores_, remote_, QueryFor(name, live)));
-  spb::KeepRequest request;
-  request.mutable_add_hold()->set_tag(hold.tag);
-  request.mutable_add_hold()->set_since(NanosOf(hold.since.value_or(WallTime{})));
-  return KeepAll(CopiesOf(survey.volumes), request);
-}
-
-Status HistoryClient::ReleaseHold(const std::string& name, const std::string& tag) const {
-  ARK_ASSIGN(const Survey survey, TakeSurvey(stores_, remote_, QueryFor(name, {})));
-  auto copies = CopiesOf(survey.volumes);
-  std::erase_if(copies, [&](const HistoryCopy* copy) {
-    return std::ranges::count(copy->history.holds(), tag, &spb::Hold::tag) == 0;
-  });
-  if (copies.empty()) {
-    return Error(ErrorCode::kNotFound,
-                 fmt::format("volume '{0}' has no hold '{1}'; see 'ark hold ls {0}'", name, tag));
-  }
-  spb::KeepRequest request;
-  request.set_release_hold(tag);
-  return KeepAll(copies, request);
-}
-
 Result<std::vector<ByteRange>> HistoryClient::Diff(const PointDescriptor& a,
                                                    const PointDescriptor& b) const {
   if (a.cluster != b.cluster || a.volume != b.volume) {
     return Error(ErrorCode::kInvalid,
                  "the points are of different volumes; export and compare them");
   }
-  ARK_ASSIGN(const Survey survey, TakeSurvey(stores_, remote_, QueryFor(a.name, {})));
+  ARK_ASSIGN(const Survey survey, Ask(QueryFor(a.name, {})));
   const VolumeFacts wanted{.cluster = a.cluster, .volume = a.volume, .name = a.name};
   ARK_ASSIGN(const SurveyedVolume* volume, NewestVolume(survey, wanted));
   const auto [smaller, larger] = std::minmax(a.size, b.size);

@@ -35,7 +35,9 @@ history_dep = declare_dependency(
   link_with: static_library(
     'history',
     'cluster_history.cc',
+    'copies.cc',
     'history.cc',
+    'keeping.cc',
     'parents.cc',
     'store_client.cc',
     'survey.cc',

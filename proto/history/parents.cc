@@ -29,13 +29,15 @@ WallTime TimeOfParentPin(std::string_view pin) {
 }
 
 Status HistoryClient::PinParent(const PointDescriptor& point, const std::string& pin) const {
-  ARK_ASSIGN(const Survey survey, TakeSurvey(stores_, remote_, QueryFor(point.name, {})));
+  ARK_ASSIGN(const Survey survey, Ask(QueryFor(point.name, {})));
   const VolumeFacts wanted{.cluster = point.cluster, .volume = point.volume, .name = point.name};
   ARK_ASSIGN(const SurveyedVolume* volume, NewestVolume(survey, wanted));
+  const std::uint64_t id = NewKeepId();
   for (std::uint32_t lane = 0; lane < point.lanes.size(); ++lane) {
     spb::KeepRequest request;
     *request.mutable_key() = ToMessage(HistoryKey{point.cluster, point.volume, lane});
     request.mutable_add_snapshot()->set_snapshot(pin);
+    request.mutable_add_snapshot()->set_id(id);
     request.mutable_add_snapshot()->set_time(NanosOf(point.time));
     Assign(request.mutable_add_snapshot()->mutable_stamp(), point.lanes[lane].stamp);
     Status pinned = Error(ErrorCode::kOutOfRange, "no store holds it any more");
@@ -56,14 +58,14 @@ Result<PointDescriptor> HistoryClient::ResolveParent(const std::string& name,
   point.volume.clear();
   auto found = Resolve(point, {});
   if (!found.Is(ErrorCode::kNotFound)) return found;
-  ARK_ASSIGN(const Survey survey, TakeSurvey(stores_, remote_, {}));
+  ARK_ASSIGN(const Survey survey, Ask({}));
   if (!survey.silent.empty()) return Error(ErrorCode::kUnavailable, survey.silent.front());
   return Error(ErrorCode::kNotFound,
                fmt::format("the stores have lost that point of '{}'; run 'ark verify'", name));
 }
 
 Status HistoryClient::ReleaseParents(const std::function<bool(const std::string&)>& unused) const {
-  ARK_ASSIGN(const Survey survey, TakeSurvey(stores_, remote_, {}));
+  ARK_ASSIGN(const Survey survey, Ask({}));
   Status outcome;
   if (!survey.silent.empty()) outcome = Error(ErrorCode::kUnavailable, survey.silent.front());
   const auto release = [&](const HistoryCopy& copy) {

@@ -15,8 +15,8 @@ constexpr Duration kVerifyLimit = std::chrono::hours(7 * 24);
 
 class RemoteStore final : public StoreApi {
  public:
-  RemoteStore(const std::string& address, Duration query_limit)
-      : address_(address), query_limit_(query_limit), channel_(RpcChannel::To(address)) {}
+  RemoteStore(const std::string& address, bool down)
+      : address_(address), down_(down), channel_(RpcChannel::To(address)) {}
 
   Result<StreamPosition> Open(const VolumeFacts& facts, std::uint32_t lane) override {
     spb::OpenRequest request;
@@ -37,7 +37,7 @@ class RemoteStore final : public StoreApi {
   }
 
   Result<spb::QueryReply> Query(const spb::QueryRequest& request) override {
-    return Call<spb::QueryReply>(store_rpc::kQuery, request, query_limit_);
+    return Call<spb::QueryReply>(store_rpc::kQuery, request, down_ ? kDownQueryLimit : kQueryLimit);
   }
   Status Keep(const spb::KeepRequest& request) override {
     ARK_TRY(Call<spb::Done>(store_rpc::kKeep, request, kChangeLimit));
@@ -62,23 +62,26 @@ class RemoteStore final : public StoreApi {
   Result<Reply> Call(const char* method, const RpcMessage& request, Duration limit) {
     Reply reply;
     const Status called = channel_->Call(method, request, reply, limit);
-    if (!called) return called.error().While("the store at " + address_);
-    return reply;
+    if (called) return reply;
+    std::string_view cause = called.error().message();
+    if (cause.starts_with(address_ + ": ")) cause.remove_prefix(address_.size() + 2);
+    return Error(called.error().code(), std::string(cause))
+        .While("the store at " + address_ + (down_ ? ", which is down" : ""));
   }
 
   std::string address_;
-  Duration query_limit_;
+  bool down_;
   std::shared_ptr<RpcChannel> channel_;
 };
 
 }  // namespace
 
 std::shared_ptr<StoreApi> ConnectStore(const std::string& address) {
-  return std::make_shared<RemoteStore>(address, kQueryLimit);
+  return std::make_shared<RemoteStore>(address, /*down=*/false);
 }
 
 std::shared_ptr<StoreApi> ConnectDownStore(const std::string& address) {
-  return std::make_shared<RemoteStore>(address, kDownQueryLimit);
+  return std::make_shared<RemoteStore>(address, /*down=*/true);
 }
 
 }  // namespace ark

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <future>
 #include <map>
+#include <random>
 #include <set>
 
 #include "base/text/times.h"
@@ -44,11 +45,26 @@ void Add(Survey& survey, StoreApi& store, spb::QueryReply reply) {
   }
 }
 
+// A store's own lock counts for more than another store's word.
+void HideRemoved(HistoryCopy& copy, const std::set<std::uint64_t>& removed) {
+  const auto hide = [&](auto& list, auto is_locked) {
+    const auto is_outdated = [&](const auto& item) {
+      if (!removed.contains(item.id()) || is_locked(item)) return false;
+      copy.outdated.push_back(item.id());
+      return true;
+    };
+    list.erase(std::remove_if(list.begin(), list.end(), is_outdated), list.end());
+  };
+  hide(*copy.history.mutable_pins(), [](const spb::Pin& pin) { return pin.locked(); });
+  hide(*copy.history.mutable_holds(), [](const spb::Hold& /*hold*/) { return false; });
+}
+
 Ranges Unite(Ranges ranges) {
   std::ranges::sort(ranges, {}, &TimeRange::from);
   Ranges united;
   for (const TimeRange& range : ranges) {
-    if (!united.empty() && range.from <= united.back().to) {
+    if (!united.empty() &&
+        (range.from <= united.back().to || range.from - Duration(1) == united.back().to)) {
       united.back().to = std::max(united.back().to, range.to);
     } else if (range.from <= range.to) {
       united.push_back(range);
@@ -96,6 +112,26 @@ void AddRepeats(const spb::History& history, Ranges& repeats) {
   }
 }
 
+// Adds the times of its runs to `held`, or to `doubtful` if the clock may have shown them in one of
+// its gaps too.
+void AddRuns(const SurveyedVolume& volume, const spb::History& history, Ranges& held,
+             Ranges& doubtful) {
+  Ranges runs;
+  for (const spb::Run& run : history.runs()) {
+    if (!IsFalseStart(volume, FromMessage(run.last()))) runs.push_back(RangeOf(run));
+  }
+  Ranges missed;
+  for (const spb::Gap& gap : history.gaps()) {
+    for (const spb::Stretch& shown : gap.shown()) {
+      if (shown.from() >= shown.to()) continue;
+      missed.push_back({WallTimeOf(shown.from() + 1), WallTimeOf(shown.to() - 1)});
+    }
+  }
+  missed = Unite(std::move(missed));
+  std::ranges::copy(Intersect(runs, Outside(missed)), std::back_inserter(held));
+  std::ranges::copy(Intersect(runs, missed), std::back_inserter(doubtful));
+}
+
 using PointSet = std::map<std::pair<WallTime, std::string>, std::string>;  // To the tier.
 
 // Adds what every lane holds. `gaps` gets every store's, also those that another store covers.
@@ -104,14 +140,14 @@ void AddVolume(const SurveyedVolume& volume, Timeline& timeline, std::vector<Tim
   PointSet points;
   for (const LaneCopies& copies : volume.lanes) {
     Ranges held;
+    Ranges doubtful;
     Ranges repeats;
     PointSet pinned;
     const spb::History* fullest = nullptr;
     if (copies.empty()) timeline.warnings.push_back(DescribeMissingLane(volume));
-    for (const auto& [store, address, history] : copies) {
-      for (const spb::Run& run : history.runs()) {
-        if (!IsFalseStart(volume, FromMessage(run.last()))) held.push_back(RangeOf(run));
-      }
+    for (const HistoryCopy& copy : copies) {
+      const spb::History& history = copy.history;
+      AddRuns(volume, history, held, doubtful);
       AddRepeats(history, repeats);
       for (const spb::Gap& gap : history.gaps()) {
         gaps.push_back({WallTimeOf(gap.from()), WallTimeOf(gap.to()), gap.reason()});
@@ -131,6 +167,9 @@ void AddVolume(const SurveyedVolume& volume, Timeline& timeline, std::vector<Tim
       timeline.lock = std::max(timeline.lock, Duration(history.lock()));
       if (fullest == nullptr || history.stored_bytes() > fullest->stored_bytes())
         fullest = &history;
+    }
+    for (const TimeRange& twice : Unite(std::move(doubtful))) {
+      gaps.push_back({twice.from, twice.to, "the clock may have shown these times twice"});
     }
     repeats = Unite(std::move(repeats));
     for (const TimeRange& twice : repeats) {
@@ -190,6 +229,20 @@ void DescribeNewest(const SurveyedVolume& volume, Timeline& timeline) {
 
 }  // namespace
 
+bool MayHaveMissed(const spb::History& history, WallTime time, Stamp since) {
+  return std::ranges::any_of(history.gaps(), [&](const spb::Gap& gap) {
+    return FromMessage(gap.after()) >= since &&
+           std::ranges::any_of(gap.shown(), [&](const spb::Stretch& shown) {
+             return shown.from() < NanosOf(time) && NanosOf(time) < shown.to();
+           });
+  });
+}
+
+std::uint64_t NewKeepId() {
+  std::random_device source;
+  return std::uniform_int_distribution<std::uint64_t>(1)(source);
+}
+
 std::string DescribeMissingLane(const SurveyedVolume& volume) {
   const auto missing = std::ranges::find_if(volume.lanes, &LaneCopies::empty);
   if (missing == volume.lanes.end()) return {};
@@ -222,8 +275,10 @@ Result<Survey> TakeSurvey(const std::vector<std::shared_ptr<StoreApi>>& stores, 
                                  [&] { return store->Query(query); }));
   }
   Survey survey;
+  std::set<std::uint64_t> removed;
   for (std::size_t i = 0; i < stores.size(); ++i) {
     if (auto reply = replies[i].get()) {
+      removed.insert(reply->removed().begin(), reply->removed().end());
       Add(survey, *stores[i], std::move(*reply));
     } else {
       survey.silent.push_back(reply.error().message());
@@ -232,6 +287,11 @@ Result<Survey> TakeSurvey(const std::vector<std::shared_ptr<StoreApi>>& stores, 
   if (survey.silent.size() == stores.size()) {
     return Error(ErrorCode::kUnavailable,
                  fmt::format("no store answers ({}); see 'ark status'", survey.silent.front()));
+  }
+  for (SurveyedVolume& volume : survey.volumes) {
+    for (LaneCopies& copies : volume.lanes) {
+      for (HistoryCopy& copy : copies) HideRemoved(copy, removed);
+    }
   }
   std::ranges::stable_sort(survey.volumes, {},
                            [](const SurveyedVolume& volume) { return volume.facts.created(); });

@@ -17,6 +17,8 @@ struct HistoryCopy {
   StoreApi* store = nullptr;
   std::string data_address;
   spb::History history;
+  // The ids of snapshots and holds whose removal this store has missed. They are not in `history`.
+  std::vector<std::uint64_t> outdated{};
 };
 using LaneCopies = std::vector<HistoryCopy>;
 // Orders copies by how far they reach. One that is damaged comes before all others.
@@ -31,6 +33,10 @@ struct SurveyedVolume {
 inline bool IsFalseStart(const SurveyedVolume& volume, Stamp stamp) {
   return volume.facts.restored() && stamp == Stamp{};
 }
+
+// Whether the clock may have shown `time` during a gap that came after the point `since`, or in any
+// gap. The copy does not know what the disk was then, whatever other reading of that time it has.
+bool MayHaveMissed(const spb::History& history, WallTime time, Stamp since = {});
 
 // Empty if some store has each of its lanes.
 std::string DescribeMissingLane(const SurveyedVolume& volume);
@@ -47,6 +53,8 @@ spb::QueryRequest QueryFor(const std::string& name, const HistoryClient::Live& l
 // kUnavailable if no store answers, and kNotFound if none has the name that was asked for.
 Result<Survey> TakeSurvey(const std::vector<std::shared_ptr<StoreApi>>& stores, bool at_once,
                           const spb::QueryRequest& query);
+// For the id of a snapshot or a hold.
+std::uint64_t NewKeepId();
 // The volume that has the name now, or had it last.
 Result<const SurveyedVolume*> NewestVolume(const Survey& survey, const HistoryClient::Live& live);
 

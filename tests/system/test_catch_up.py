@@ -143,7 +143,7 @@ def test_protection_switched_on_for_a_disk_in_use(shared, scratch, rng):
     inside = write_around_a_moment(guest)
     shared.ark("policy", "set", guest.name, "--keep", "continuous=12h")
     guest.scribble()
-    expect_healed(guest, before, inside, "protection")
+    expect_healed(guest, before, inside, "protection was off")
 
 
 def test_a_full_store_stops_new_history_and_keeps_the_old(make_cluster, scratch, rng):
@@ -206,8 +206,8 @@ def test_trap12_a_connection_gets_no_ring_for_a_volume_that_another_holds(shared
     guest, _ = start(shared, scratch, rng)
     volume = int(shared.json("info", guest.name)["id"], 16)
     assert ask_agent(shared, ring, b"") == fenced
-    assert ask_agent(shared, activate, struct.pack("<4Q", volume, 0, 0, 0)) == busy
-    assert ask_agent(shared, activate, struct.pack("<4Q", volume, 1, 12345, 0)) == fenced
+    assert ask_agent(shared, activate, struct.pack("<6Q", volume, 0, 0, 0, 0, 0)) == busy
+    assert ask_agent(shared, activate, struct.pack("<6Q", volume, 1, 12345, 0, 0, 0)) == fenced
     guest.scribble()
     shared.ark("sync", guest.name)
     guest.check_latest()

@@ -121,6 +121,30 @@ def test_merging_frees_space_unless_held_or_locked(cluster, scratch, rng):
         guest.check_latest()
 
 
+def test_merging_gives_way_to_a_guest_and_still_frees_space(cluster, scratch, rng):
+    cluster.ark("cluster", "set", "--latency-limit", "1us")
+    busy = cluster.create("8M")
+    cluster.ark("policy", "set", busy, "--keep", "none", "--yes")
+    cluster.spawn("exec", "fio", "--name=guest", "--thread", "--ioengine=ark", f"--volume={busy}",
+                  "--rw=randread", "--time_based", "--runtime=600", "--rate_iops=600")
+    guest = Guest(cluster, scratch, rng, 16 * MIB, keep="continuous=1s")
+    log = cluster.dir / "logs" / "store-1.log"
+
+    def merged_gently():
+        guest.write(0, rng.randbytes(16 * MIB))
+        cluster.ark("sync", guest.name)
+        wait_until(lambda: guest.timeline()["stored"] < 17 * MIB, "the journal to be merged")
+        return "gave way to guests" in log.read_text()
+
+    wait_until(merged_gently, "a merge to give way")
+    # A server that does not answer holds nothing up.
+    guest.write(0, rng.randbytes(16 * MIB))
+    cluster.ark("sync", guest.name)
+    cluster.freeze("chunk")
+    wait_until(lambda: all(bytes_in(path) < 17 * MIB for path in store_paths(cluster)), "space")
+    guest.check_latest(stores=store_paths(cluster)[:1])
+
+
 @pytest.mark.parametrize("kills", [4, pytest.param(25, marks=pytest.mark.long)])
 def test_a_store_killed_while_merging_keeps_every_point(make_cluster, scratch, rng, kills):
     cluster = make_cluster()

@@ -23,11 +23,12 @@ def make_history(cluster, scratch, rng, size=8 * MIB):
 
 
 def flip(folder, marker):
-    """Damages the stored copy of data that does not compress."""
+    """Damages the stored copy of data that does not compress, and returns what it now is."""
     table, = (path for path in folder.glob("*.table") if marker in path.read_bytes())
     with table.open("r+b") as file:
         file.seek(file.read().index(marker))
         file.write(bytes([marker[0] ^ 1]))
+    return bytes([marker[0] ^ 1]) + marker[1:]
 
 
 def test_one_surviving_store_restores_everything(make_cluster, scratch, rng):
@@ -56,6 +57,48 @@ def test_one_surviving_store_restores_everything(make_cluster, scratch, rng):
     assert_same_bytes(export(fresh, f"{guest.name}@latest"), b"\5" * 512 + moments[0][1][512:])
     fresh.ark("wait")
     guest.check(*moments[:2], stores=[fresh.dir / "store-1"])
+
+
+def test_a_group_survives_total_loss(make_cluster, scratch, rng):
+    lost = make_cluster()
+    lost.up()
+    guests = [Guest(lost, scratch, rng, MIB) for _ in range(3)]
+    disks = [guest.name for guest in guests[:2]]
+    lost.ark("group", "create", "vm", *disks, guests[2].name)
+    lost.ark("group", "rm", "vm")
+    lost.ark("group", "create", "vm", *disks)
+    for guest in guests:
+        guest.scribble()
+    moment = lost.json("snapshot", "create", "vm@named")["at"]
+    named = [bytes(guest.model) for guest in guests]
+    for guest in guests:
+        guest.scribble()
+        guest.disk.close()
+    lost.ark("sync", "vm")
+    lost.kill("store", "agent", "chunk", "manager", "etcd")
+    survivor = scratch / "survivor"
+    shutil.move(lost.dir / "store-2", survivor)
+    lost.destroy()
+
+    alone = ("--store-dir", survivor)
+    assert [each["group"] for each in lost.json(*alone, "ls")] == ["vm", "vm", ""]
+    timeline = lost.json(*alone, "timeline", "vm")
+    assert len(timeline["ranges"]) == 1 and timeline["points"][0]["name"] == "named"
+    assert lost.json(*alone, "verify", "vm")["checked"] < lost.json(*alone, "verify")["checked"]
+    lost.fails(*alone, "export", "vm@named", "-", saying=f"group.*{', '.join(disks)} at")
+
+    fresh = make_cluster()
+    fresh.up("--stores", "0")
+    fresh.ark("store", "add", survivor)
+    assert fresh.json("group", "ls", "--all") == [{"name": "vm", "volumes": disks}]
+    fresh.ark("snapshot", "create", "vm@again", "--at", f"{moment:.6f}")
+    assert [each["name"] for each in fresh.json("snapshot", "ls", "vm")] == ["again", "named"]
+    fresh.ark("restore", "vm@again", "old")
+    fresh.ark("restore", "vm@latest", "vm")
+    for guest, contents in zip(guests[:2], named):
+        assert_same_bytes(fresh.read(f"old-{guest.name}"), contents)
+        assert_same_bytes(fresh.read(guest.name), guest.model)
+    assert {"name": "vm", "volumes": disks} in fresh.json("group", "ls")
 
 
 def test_verify_mends_from_the_other_copy_or_names_the_loss(cluster, scratch, rng):
@@ -250,6 +293,61 @@ def test_a_store_that_was_away_gets_the_snapshots_and_holds_that_it_missed(clust
     guest.check(away)
     assert [hold["tag"] for hold in cluster.json("hold", "ls", guest.name)] == ["audit"]
     assert_same_bytes(cluster.read("thin"), away[1])
+
+
+def test_what_is_removed_while_a_store_is_away_stays_removed(cluster, scratch, rng):
+    guest, _ = make_history(cluster, scratch, rng)
+    cluster.ark("hold", "create", guest.name, "audit")
+    cluster.kill("store-2")
+    cluster.ark("snapshot", "rm", f"{guest.name}@named", "--yes")
+    cluster.ark("hold", "release", guest.name, "audit")
+    cluster.kill("store-1")
+    cluster.up()
+    assert cluster.json("snapshot", "ls", guest.name) == []
+    cluster.ark("wait")
+    for store in store_paths(cluster):
+        timeline = cluster.json("--store-dir", store, "timeline", guest.name)
+        assert timeline["points"] == timeline["holds"] == []
+
+
+def test_a_snapshot_or_a_past_that_cannot_be_copied_is_reported(cluster, scratch, rng):
+    def expect_degraded(saying):
+        wait_until(lambda: saying in json.dumps(cluster.status()), f"the report '{saying}'")
+        assert cluster.status()["health"] == "degraded"
+
+    guest = Guest(cluster, scratch, rng)
+    guest.scribble()
+    cluster.ark("sync", guest.name)
+    cluster.kill("store-2")
+    data = rng.randbytes(MIB)
+    guest.write(0, data)
+    cluster.ark("snapshot", "create", f"{guest.name}@once")
+    once = (f"{guest.name}@once", bytes(guest.model))
+    guest.fill(1)
+    guest.disk.close()
+    cluster.kill("agent")
+    damaged = flip(cluster.dir / "store-1", data[:32])
+    cluster.up()
+    expect_degraded("only another store holds the snapshot 'once'")
+
+    cluster.kill("store-2")
+    shutil.rmtree(cluster.dir / "store-2")
+    cluster.up()
+    expect_degraded("its past cannot be copied yet")
+
+    flip(cluster.dir / "store-1", damaged)
+    cluster.ark("wait")
+    guest.check(once, stores=[cluster.dir / "store-2"])
+
+
+def test_a_store_that_the_manager_calls_down_is_not_waited_for(cluster, scratch, rng):
+    guest, moments = make_history(cluster, scratch, rng)
+    cluster.freeze("store-2")
+    wait_until(lambda: cluster.json("store", "ls")[1]["state"] == "down", "the manager to notice")
+    warning, = guest.timeline()["warnings"]
+    assert "which is down" in warning
+    guest.check(*moments)
+    cluster.thaw("store-2")
 
 
 def test_a_store_lost_after_a_restart_gets_the_past_of_idle_volumes(cluster, scratch, rng):

@@ -17,11 +17,13 @@ Result<DiskState> Auditor::Read(const Result<PointDescriptor>& point) {
   return known->second;
 }
 
-void Auditor::CheckTime(std::size_t volume, WallTime time) {
+void Auditor::CheckTime(std::size_t volume, WallTime time, bool is_pin) {
   const Result<DiskState> state = Read(site_.Resolve(volume, time));
   const std::string what = fmt::format("disk{}@{}", volume, FormatUnixSeconds(time));
   // A tier's point may bear a time that the clock then showed again.
   if (state.Is(ErrorCode::kOutOfRange) && site_.MomentsOf(time).size() > 1) return;
+  // Nobody knows when inside a gap the clock was stepped.
+  if (is_pin && !state && state.error().message().starts_with("the clock may have shown")) return;
   if (!state) return site_.world.Violation(what + " is offered, but " + state.error().message());
   if (std::ranges::none_of(site_.MomentsOf(time), [&](BootTime moment) {
         return site_.volume(volume).CouldHaveBeen(*state, moment);
@@ -31,6 +33,24 @@ void Auditor::CheckTime(std::size_t volume, WallTime time) {
   site_.world.Reached("a point was checked");
 }
 
+void Auditor::CheckDisksAgree(std::size_t one, std::size_t other) {
+  for (const SimVolume::Change& change : site_.volume(one).changes) {
+    const WallTime time = site_.TimesOf(change.submitted).front();
+    const std::vector<BootTime> moments = site_.MomentsOf(time);
+    if (moments.size() == 1) continue;
+    const Result<DiskState> first = Read(site_.Resolve(one, time));
+    const Result<DiskState> second = Read(site_.Resolve(other, time));
+    site_.world.Reached("a time that was shown twice was tried on two disks");
+    if (!first || !second || std::ranges::any_of(moments, [&](BootTime moment) {
+          return site_.volume(one).CouldHaveBeen(*first, moment) &&
+                 site_.volume(other).CouldHaveBeen(*second, moment);
+        })) {
+      continue;
+    }
+    site_.world.Violation("two disks give different moments for " + FormatUnixSeconds(time));
+  }
+}
+
 void Auditor::CheckOffers(bool reread) {
   if (reread) states_.clear();
   for (std::size_t volume = 0; volume < site_.options.volumes; ++volume) {
@@ -38,7 +58,7 @@ void Auditor::CheckOffers(bool reread) {
     if (!timeline) continue;
     for (const TimelineGap& gap : timeline->gaps) site_.world.Reached("gap: " + gap.reason);
     for (const TimelinePoint& point : timeline->points) {
-      CheckTime(volume, point.at);
+      CheckTime(volume, point.at, /*is_pin=*/true);
       site_.world.Reached("point: " + point.tier);
     }
     for (const TimeRange& range : timeline->ranges) {

@@ -25,10 +25,12 @@ class Auditor {
   Status Snapshot(std::size_t volume, const std::string& name, Duration limit);
   // Requires every store to be running.
   void CheckSnapshots();
+  // Both histories must be current, and nothing of them may have expired.
+  void CheckDisksAgree(std::size_t one, std::size_t other);
 
  private:
   Result<DiskState> Read(const Result<PointDescriptor>& point);
-  void CheckTime(std::size_t volume, WallTime time);
+  void CheckTime(std::size_t volume, WallTime time, bool is_pin = false);
   Result<DiskState> ReadSnapshot(std::size_t volume, const std::string& name);
 
   Site& site_;

@@ -43,6 +43,7 @@ class Storm {
     }
     auditor_.CheckOffers();
     auditor_.CheckSnapshots();
+    if (site_.options.policy.empty()) auditor_.CheckDisksAgree(0, 1);
     return world_;
   }
 
@@ -185,7 +186,8 @@ TEST(HistoryStorm, EveryOfferedPointIsAStateThatTheDiskHad) {
         "gap: the agent did not keep up with the writer",
         "gap: the store was away or too slow, and the agent's spool filled",
         "gap: the writer or the agent stopped with changes unsent", "point: 4s", "point: base",
-        "point: snapshot"}) {
+        "point: snapshot", "gap: the clock may have shown these times twice",
+        "a time that was shown twice was tried on two disks"}) {
     EXPECT_GT(reached[what], 0U) << what;
   }
 }
@@ -380,6 +382,70 @@ TEST_F(Group, Trap10AClockSteppedBackNeverGivesTheDataWithoutItsLog) {
   EXPECT_GT(shared, 20);
   EXPECT_LT(shared, std::ssize(times_));
   EXPECT_TRUE(FailsWith(site_.Resolve(kData, times_[10]), ErrorCode::kOutOfRange, "twice"));
+}
+
+// The log's gap holds the first readings and the step, and the data's the step and the second ones.
+TEST_F(Group, Trap10AStepInsideGapsDoesNotGiveTheDisksDifferentReadings) {
+  const auto commit_for = [this](int seconds) {
+    for (int i = 0; i < 5 * seconds; ++i) {
+      Commit();
+      site_.world.RunFor(200ms);
+    }
+  };
+  commit_for(15);
+  site_.SetProtected(kLog, false);
+  commit_for(12);
+  site_.SetProtected(kData, false);
+  commit_for(2);
+  site_.StepClock(-10s);
+  commit_for(2);
+  site_.SetProtected(kLog, true);
+  commit_for(12);
+  site_.SetProtected(kData, true);
+  commit_for(15);
+  EXPECT_GT(ExpectNoDataWithoutItsLog(), 50);
+
+  // Four seconds before the data's gap.
+  const WallTime twice = times_[2 * 5 * 23];
+  ASSERT_EQ(site_.MomentsOf(twice).size(), 2U);
+  for (const std::size_t disk : {kLog, kData}) {
+    EXPECT_TRUE(FailsWith(site_.Resolve(disk, twice), ErrorCode::kOutOfRange, "twice"));
+    EXPECT_OK(site_.Client().CreateSnapshot(site_.volume(disk).facts, "known", twice, {}, 1));
+  }
+  // As for the present: the data's last reading is the one that it missed.
+  EXPECT_FALSE(site_.Client().CreateSnapshot(site_.volume(kData).facts, "last", twice, {}));
+}
+
+TEST_F(History, AStepIsNoticedThoughNoAgentRanAndCostsOnlyTheTimesShownTwice) {
+  const auto step_unseen = [this](Duration step) {
+    site_.KillAgent(0);
+    WriteAndWait(0, 0, 1);
+    site_.KillGuest(0);
+    site_.StepClock(step);
+    site_.StartAgent(0);
+    auditor_.CheckConverges(0);
+    site_.StartGuest(0);
+    site_.world.RunFor(60s);
+  };
+  site_.world.RunFor(60s);
+  const WallTime broke = Now();
+  site_.world.RunFor(10s);
+  site_.KillAgent(0);
+  site_.world.RunFor(20s);
+  // Back to ten seconds into the gap.
+  step_unseen(-10s);
+  EXPECT_OK(site_.Resolve(0, broke - 5s));
+  EXPECT_TRUE(FailsWith(site_.Resolve(0, broke + 25s), ErrorCode::kOutOfRange, "twice"));
+  EXPECT_OK(site_.Resolve(0, broke + 35s));
+
+  // The times that a wrong clock skipped are good once it has been set right.
+  step_unseen(kHour);
+  site_.StepClock(-kHour);
+  WriteAndWait(0, 0, 1);
+  site_.world.RunFor(10s);
+  const WallTime right = Now();
+  auditor_.CheckConverges(0);
+  EXPECT_OK(site_.Resolve(0, right));
 }
 
 TEST_F(History, AClockStepDoesNotVouchForChangesThatWereLost) {

@@ -117,7 +117,7 @@ class Site::Steward final : private Surroundings {
 struct Site::Agent {
   Agent(Site& site, std::size_t host)
       : loop(site.world, static_cast<HostId>(host)),
-        wall(site.world.clock),
+        wall(site.world.clock, host + 1),
         budget{.spool_folder = std::filesystem::temp_directory_path(),
                .memory_bytes_max = site.options.memory_bytes,
                .spool_bytes_max = site.options.spool_bytes} {}

@@ -33,6 +33,20 @@ class LatencyGuardTest : public testing::Test {
       co_await loop_.Sleep(device_free_ - loop_.Now());
     }
   }
+  // As a store's pacer does.
+  Task<> Merge(bool behind, Duration& worked) {
+    StoreTurnRequest request{.behind = behind ? 1U : 0U};
+    for (;;) {
+      const StoreTurn turn = guard_.AnswerStore(request);
+      request.rested_us += turn.wait_us;
+      if (turn.wait_us == 0) {
+        request = {.took_us = turn.work_us, .behind = request.behind};
+        device_free_ = loop_.Now() + turn.work_us * 1us;
+        worked += turn.work_us * 1us;
+      }
+      co_await loop_.Sleep((turn.wait_us + turn.work_us) * 1us);
+    }
+  }
   void RunFor(Duration time) { clock_.BlockOn(loop_, loop_.Sleep(time)); }
   Duration P99() {
     std::ranges::sort(latencies_);
@@ -105,6 +119,31 @@ TEST_F(LatencyGuardTest, TheLastCopyGoesFirstAndMovesUnderAnImpossibleLimit) {
   RunFor(10s);
   EXPECT_GE(urgent_steps, 150);
   EXPECT_EQ(steps_, 0);
+}
+
+TEST_F(LatencyGuardTest, AStoreMergesFlatOutUntilAGuestComesAndThenKeepsItsP99) {
+  Duration worked{};
+  tasks_.Spawn(Merge(/*behind=*/false, worked));
+  RunFor(2s);
+  EXPECT_GE(worked, 2s);
+  tasks_.Spawn(Guest());
+  RunFor(3s);
+  latencies_.clear();
+  worked = {};
+  RunFor(20s);
+  EXPECT_LE(P99(), kRequestTime * 3 / 2);
+  EXPECT_GE(worked, 20s / 128.0);
+}
+
+TEST_F(LatencyGuardTest, AStoreThatIsBehindGetsAQuarterUnderAnImpossibleLimitAndAPause) {
+  guard_.Configure(1us, true);
+  tasks_.Spawn(Guest());
+  Duration worked{};
+  tasks_.Spawn(Merge(/*behind=*/true, worked));
+  RunFor(2s);
+  worked = {};
+  RunFor(8s);
+  EXPECT_NEAR(worked / 1.0s, 2, 0.1);
 }
 
 TEST_F(LatencyGuardTest, APauseHoldsRoutineWorkOnly) {

@@ -203,6 +203,7 @@ TEST(Retention, ARemovedVolumeGoesOnceItsSnapshotsHave) {
   ASSERT_OK(rig.client().RemoveSnapshot("disk", "last"));
   while (rig.store().MergeStep()) continue;
   EXPECT_TRUE(FailsWith(rig.Resolve(), ErrorCode::kNotFound));
+  rig.store().ForgetRemovals({});
   EXPECT_EQ(rig.folder().used_bytes(), 0);
 }
 

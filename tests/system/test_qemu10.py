@@ -67,7 +67,7 @@ def test_guest_with_a_queue_in_each_iothread_reads_what_it_wrote(
     device = {"driver": "virtio-blk-pci", "drive": "disk", "num-queues": len(queues),
               "iothread-vq-mapping": [{"iothread": queue} for queue in queues]}
     guest = Guest(
-        cluster, name, "-smp", len(queues),
+        cluster, name, "--qemu", shutil.which(BARE[0], path=qemu10["PATH"]), "-smp", len(queues),
         "-object", "iothread,id=io1", "-object", "iothread,id=io2",
         drive=f",file.transmit-threads={transmit_threads}", device=json.dumps(device),
     )

@@ -91,6 +91,7 @@ def test_a_revert_is_refused_under_a_writer_and_can_be_undone(shared, scratch, r
     shared.ark("revert", undo, "--wait")
     assert_same_bytes(shared.read(name), present)
     assert_same_bytes(shared.read(point), past)
+    wait_until(lambda: shared.json("timeline", name)["gaps"] == [], "a timeline without gaps")
 
 
 def test_the_undo_of_a_revert_has_the_last_write_of_a_guest_that_is_just_leaving(shared, rng):
@@ -161,6 +162,19 @@ def test_a_group_is_restored_and_reverted_at_one_instant_or_not_at_all(shared):
     check(1)
     shared.ark("revert", undo, "--wait")
     check(2)
+    wait_until(lambda: shared.json("timeline", group)["gaps"] == [], "a timeline without gaps")
+
+
+def test_a_fill_gathers_a_volume_that_no_one_store_holds(make_cluster):
+    cluster = make_cluster()
+    cluster.up("--stores", "3")
+    name = cluster.create("400M")
+    parts = [f"-P {n + 1} {n * 33 * MIB + 512} 3M" for n in range(12)]
+    cluster.qemu_io(name, *(f"write {part}" for part in parts))
+    cluster.ark("restore", f"{name}@latest", "new", "--wait")
+    cluster.kill("store")
+    cluster.qemu_io("new", *(f"read {part}" for part in parts), read_only=True)
+    assert cluster.json("info", "new")["allocated"] == 12 * (3 * MIB + 4 * KIB)
 
 
 def test_a_job_is_paused_resumed_and_watched(shared, scratch, rng):

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/units.h"
+#include "base/vector_state.h"
 
 namespace ark {
 
@@ -15,6 +16,7 @@ std::uint32_t Crc32c(Bytes bytes, std::uint32_t so_far) {
     const std::size_t step = std::min<std::size_t>(bytes.size(), kGiB);
     auto* data = reinterpret_cast<unsigned char*>(const_cast<std::byte*>(bytes.data()));
     state = crc32_iscsi(data, static_cast<int>(step), state);
+    ClearVectorState();
     bytes = bytes.subspan(step);
   }
   return ~state;

@@ -7,6 +7,7 @@
 
 #include "base/copy.h"
 #include "base/crc32c.h"
+#include "base/vector_state.h"
 #include "chunk-server/engine/record.h"
 
 namespace ark::engine {
@@ -86,8 +87,10 @@ std::optional<LogHeader> LogHeader::Check(Bytes block, const Superblock& superbl
 }
 
 std::uint64_t DataCrc64(Bytes bytes, std::uint64_t so_far) {
-  return crc64_ecma_refl(so_far, reinterpret_cast<const unsigned char*>(bytes.data()),
-                         bytes.size());
+  const std::uint64_t crc =
+      crc64_ecma_refl(so_far, reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size());
+  ClearVectorState();
+  return crc;
 }
 
 }  // namespace ark::engine

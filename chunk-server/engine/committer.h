@@ -25,7 +25,7 @@ struct Batch {
   Position start;
   Vector<Buffer> log;
   Vector<Run> runs;
-  // Bounds on the runs, which lie close together, so that most reads need not search them.
+  // Bounds on the runs, so that many reads need not search them.
   Location lowest = UINT32_MAX;
   Location highest = 0;
   std::uint64_t data_bytes = 0;

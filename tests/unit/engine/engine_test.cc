@@ -392,5 +392,36 @@ TEST(Allocator, GivesEveryBlockOnceAndLargeRequestsGetRuns) {
   EXPECT_FALSE(allocator.Mark(7));
 }
 
+TEST(Allocator, AnAgedDiskStillMergesWritesAndSequentialOnesHealIt) {
+  // More words than two levels of a word set hold.
+  constexpr std::size_t kBlocks = 400000;
+  std::mt19937_64 random(kBlocks);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+  engine::Allocator allocator(kBlocks);
+  std::vector<engine::Entry> held(RoundDown(kBlocks * 7 / 10, 256));
+  allocator.Take(held);
+  engine::Location next = 0;
+  const auto blocks_per_run = [&](std::size_t length, auto place) {
+    std::size_t runs = 0;
+    for (std::size_t done = 0; done < held.size(); done += length) {
+      const std::span<engine::Entry> part = std::span(held).subspan(place(done), length);
+      const std::vector<engine::Entry> old(part.begin(), part.end());
+      allocator.Take(part);
+      for (const engine::Entry& entry : part) {
+        runs += std::exchange(next, entry.location + 1) != entry.location ? 1 : 0;
+      }
+      for (const engine::Entry& entry : old) allocator.Free(entry.location);
+    }
+    return static_cast<double>(held.size()) / static_cast<double>(runs);
+  };
+  const auto anywhere = [&](std::size_t) { return random() % held.size(); };
+  blocks_per_run(1, anywhere);
+  blocks_per_run(1, anywhere);
+  // Filling the holes in their order gives 2.1, and never heals.
+  EXPECT_GT(blocks_per_run(1, anywhere), 2.8);
+  blocks_per_run(256, std::identity());
+  blocks_per_run(256, std::identity());
+  EXPECT_GT(blocks_per_run(256, std::identity()), 32);
+}
+
 }  // namespace
 }  // namespace ark

@@ -4,6 +4,7 @@
 #include <zstd.h>
 
 #include <algorithm>
+#include <array>
 #include <memory>
 
 #include "base/codec.h"
@@ -17,6 +18,10 @@ namespace {
 constexpr std::size_t kSharedPieceBytes = 16 * kKiB;
 constexpr std::size_t kRecordBytes = 48;
 constexpr int kCompressionLevel = 1;
+// A payload that outgrows the first gets the second at once, instead of being copied at each
+// doubling.
+constexpr std::size_t kSmallPayloadBytes = 128 * kKiB;
+constexpr std::size_t kLargePayloadBytes = 3 * kMiB;
 
 ZSTD_CCtx* Compressor() {
   thread_local const std::unique_ptr<ZSTD_CCtx, decltype(&ZSTD_freeCCtx)> context(ZSTD_createCCtx(),
@@ -28,6 +33,32 @@ ZSTD_DCtx* Decompressor() {
   thread_local const std::unique_ptr<ZSTD_DCtx, decltype(&ZSTD_freeDCtx)> context(ZSTD_createDCtx(),
                                                                                   &ZSTD_freeDCtx);
   return context.get();
+}
+
+// Tells encrypted or compressed data from a sample, at a tenth of what trying to compress it costs:
+// its bytes are evenly spread, and no two sectors begin alike. It depends on the bytes alone,
+// because mending must pack a piece exactly as it was.
+bool LooksRandom(Bytes raw) {
+  constexpr std::size_t kSectorsMin = 16;
+  constexpr std::size_t kSampleBytes = 16;
+  const std::size_t sectors = raw.size() / kSectorBytes;
+  if (sectors < kSectorsMin) return false;
+  std::array<std::uint32_t, 256> counts{};
+  std::array<std::uint64_t, 256> openings{};
+  std::size_t equal_pairs = 0;
+  for (std::size_t index = 0; index < sectors; ++index) {
+    const Bytes sector = raw.subspan(index * kSectorBytes, kSectorBytes);
+    const auto opening = LoadAs<std::uint64_t>(sector);
+    if (std::exchange(openings[opening % openings.size()], opening) == opening) return false;
+    const std::size_t at = index * 13 * kSampleBytes % kSectorBytes;
+    for (const std::byte byte : sector.subspan(at, kSampleBytes)) {
+      equal_pairs += counts[std::to_integer<std::size_t>(byte)]++;
+    }
+  }
+  // Bytes uneven enough to shrink by a sixteenth are equal 1.4 times as often as by chance.
+  const std::size_t samples = sectors * kSampleBytes;
+  const std::size_t by_chance = samples * (samples - 1) / 2 / counts.size();
+  return equal_pairs < by_chance + by_chance / 4;
 }
 
 std::uint32_t ChecksumOf(const BatchHeader& header) {
@@ -88,6 +119,11 @@ Record GetRecord(Decoder& in) {
 
 Piece PackPiece(Bytes raw, std::string& out) {
   const std::size_t start = out.size();
+  if (LooksRandom(raw)) {
+    out.append(AsText(raw));
+    const auto bytes = static_cast<std::uint32_t>(raw.size());
+    return {bytes, bytes, Crc32c(raw)};
+  }
   out.resize(start + ZSTD_compressBound(raw.size()));
   std::size_t stored = ZSTD_compressCCtx(Compressor(), &out[start], out.size() - start, raw.data(),
                                          raw.size(), kCompressionLevel);
@@ -122,6 +158,7 @@ void BatchBuilder::Add(Record record, Bytes data) {
   }
   records_.push_back(record);
   data_bytes_ += data.size();
+  if (data_bytes_ > kSmallPayloadBytes) payload_.reserve(kLargePayloadBytes);
   // A reason has a piece of its own, so that all others hold whole sectors of the disk alone.
   if (data.size() < kSharedPieceBytes && record.kind != RecordKind::kGap) {
     open_piece_.append(AsText(data));
@@ -158,6 +195,7 @@ std::string BatchBuilder::Finish() {
                      .table = PackPiece(table.bytes(), batch)};
   header.crc32c = ChecksumOf(header);
   batch.replace(0, sizeof(header), AsText(BytesOf(header)));
+  batch.reserve(batch.size() + payload_.size());
   batch.append(payload_);
   *this = {};
   return batch;

@@ -31,8 +31,14 @@ class RemoteStore final : public StoreApi {
     spb::AppendRequest request;
     *request.mutable_key() = ToMessage(key);
     request.set_serial(serial);
-    for (const std::string& batch : batches) request.add_batches(batch);
-    ARK_ASSIGN(const auto position, Call<spb::Position>(store_rpc::kAppend, request, kChangeLimit));
+    // Lent to the request, which only reads them, to save a copy of every byte of history.
+    auto& lent = *request.mutable_batches();
+    for (const std::string& batch : batches) {
+      lent.UnsafeArenaAddAllocated(const_cast<std::string*>(&batch));
+    }
+    const auto reply = Call<spb::Position>(store_rpc::kAppend, request, kChangeLimit);
+    lent.UnsafeArenaExtractSubrange(0, lent.size(), nullptr);
+    ARK_ASSIGN(const auto position, reply);
     return FromMessage(position);
   }
 

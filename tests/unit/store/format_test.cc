@@ -1,6 +1,8 @@
 #include <fmt/core.h>
 #include <gtest/gtest.h>
 
+#include <random>
+
 #include "ark-store/table.h"
 #include "ark-store/twin_file.h"
 #include "base/codec.h"
@@ -100,6 +102,30 @@ TEST(Format, APointDescriptorSurvivesEncodingAndNothingShorterDecodes) {
   for (std::size_t i = 0; i < bytes.size(); ++i) EXPECT_FALSE(DecodePoint(AsBytes(bytes).first(i)));
   bytes[4] = 2;
   EXPECT_TRUE(FailsWith(DecodePoint(AsBytes(bytes)), ErrorCode::kUnsupported, "version 2"));
+}
+
+TEST(Piece, OnlyDataThatCannotShrinkSkipsTheCompressor) {
+  std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+  const auto noise = [&](std::size_t bytes, unsigned values) {
+    std::string text(bytes, '\0');
+    for (char& byte : text) byte = static_cast<char>(random() % values);
+    return text;
+  };
+  const auto shrinks = [](const std::string& raw) {
+    std::string stored = "before";
+    const Piece piece = PackPiece(AsBytes(raw), stored);
+    std::vector<std::byte> back(raw.size());
+    EXPECT_TRUE(UnpackPiece(piece, AsBytes(stored).subspan(6), back));
+    EXPECT_EQ(AsText(back), raw);
+    return piece.stored_bytes < piece.raw_bytes;
+  };
+  for (int round = 0; round < 50; ++round) {
+    const std::string block = noise(4096, 256);
+    EXPECT_FALSE(shrinks(noise(16384, 256)));
+    EXPECT_TRUE(shrinks(noise(16384, 128)));
+    EXPECT_TRUE(shrinks(std::string(block).append(noise(8192, 256)).append(block)));
+    EXPECT_TRUE(shrinks(noise(14336, 256) + std::string(2048, '\0')));
+  }
 }
 
 }  // namespace

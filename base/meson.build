@@ -20,6 +20,7 @@ base_dep = declare_dependency(
     'reactor.cc',
     'recycler.cc',
     'result.cc',
+    'spinner.cc',
     'tcp.cc',
     include_directories: root_include,
     dependencies: base_needs,

@@ -4,26 +4,22 @@
 
 namespace ark {
 
-// Decides whether a thread that has one request outstanding polls for its end or sleeps. Waking a
-// thread takes about as long as a read from flash, so polling halves such a read. It polls only
-// while recent waits were short: slow devices, writes and busy machines cost next to no CPU.
+// Decides whether a thread polls for an event or sleeps. Waking a thread on an idle core takes
+// about as long as a read from flash, and a write has six such wake-ups in a row.
+//
+// It polls only while recent waits were short, and gives way to any thread that wants the core. So
+// idle servers, slow devices and busy machines cost next to no CPU.
 class Spinner {
  public:
   explicit Spinner(Duration limit) : limit_(limit) {}
 
   void Begin(BootTime now) { began_ = now; }
-  bool ShouldSpin(BootTime now) const { return misses_ < kMissesMax && now - began_ < limit_; }
-  void End(BootTime now) {
-    if (now - began_ < limit_) {
-      misses_ = 0;
-    } else if (misses_ < kMissesMax) {
-      ++misses_;
-    }
-  }
+  bool ShouldSpin(BootTime now) const;
+  // Lets the other threads on this core run: on one machine, the event may be theirs to cause.
+  static void GiveWay(const Clock& clock);
+  void End(BootTime now);
 
  private:
-  static constexpr int kMissesMax = 3;
-
   Duration limit_;
   BootTime began_;
   int misses_ = 0;

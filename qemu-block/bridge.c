@@ -11,7 +11,7 @@ enum {
   // An iothread may take the event that a blocked caller is waiting for.
   RECHECK_MS = 2,
   // As in ark_poll(): waking a thread takes about as long as a read from flash.
-  POLL_LIMIT_NS = 200 * 1000,
+  POLL_LIMIT_NS = 600 * 1000,
   POLL_MISSES_MAX = 3,
 };
 

@@ -8,7 +8,6 @@
 #include <cerrno>
 
 #include "base/recycler.h"
-#include "base/units.h"
 
 namespace ark {
 namespace {
@@ -16,7 +15,6 @@ namespace {
 constexpr unsigned kSubmissions = 256;
 // The kernel keeps whatever does not fit, more slowly.
 constexpr unsigned kCompletions = 2048;
-constexpr std::size_t kSmallReadBytes = 32 * kKiB;
 // A completion's user data is a watch's token, which is odd, a Request, or this.
 constexpr std::uint64_t kIgnored = 0;
 
@@ -69,7 +67,9 @@ int UringReactor::Call::await_resume() const { return request_->result; }
 Result<std::unique_ptr<UringReactor>> UringReactor::Create(Duration spin, const Clock& clock) {
   // From Linux 6.1 on, completions are worked off when we ask, and do not interrupt the thread.
   constexpr std::array<unsigned, 2> kModes = {
-      IORING_SETUP_SINGLE_ISSUER | IORING_SETUP_DEFER_TASKRUN | IORING_SETUP_SUBMIT_ALL, 0};
+      IORING_SETUP_SINGLE_ISSUER | IORING_SETUP_DEFER_TASKRUN | IORING_SETUP_TASKRUN_FLAG |
+          IORING_SETUP_SUBMIT_ALL,
+      0};
   auto ring = std::make_unique<io_uring>();
   int result = 0;
   for (const unsigned mode : kModes) {
@@ -104,7 +104,11 @@ void UringReactor::Poll(bool wait) {
   // What is ready now may be all that the caller is waiting for.
   wait = wait && !HasReady() && (spin_ == Duration() || Now() >= spin_until_);
   RunReady();
-  Enter(wait && (lone_read_ == nullptr || !read_spinner_.ShouldSpin(Now())));
+  if (wait) {
+    Await();
+  } else {
+    Enter(false);
+  }
   const unsigned count = io_uring_cq_ready(ring_.get());
   for (unsigned i = 0; i < count; ++i) {
     io_uring_cqe* next = nullptr;
@@ -115,6 +119,28 @@ void UringReactor::Poll(bool wait) {
   }
   RunDue();
   if (count > 0 && spin_ != Duration()) spin_until_ = Now() + spin_;
+}
+
+void UringReactor::Await() {
+  Spinner& spinner = calls_in_flight_ > 0 ? device_spinner_ : peer_spinner_;
+  const BootTime now = Now();
+  spinner.Begin(now);
+  if (spinner.ShouldSpin(now)) Spin(spinner);
+  if (io_uring_cq_ready(ring_.get()) == 0 || io_uring_sq_ready(ring_.get()) > 0) Enter(true);
+  spinner.End(Now());
+}
+
+void UringReactor::Spin(const Spinner& spinner) {
+  const BootTime deadline = NextDeadline().value_or(BootTime::max());
+  const auto kernel_has_work = [this] {
+    return (IO_URING_READ_ONCE(*ring_->sq.kflags) & (IORING_SQ_TASKRUN | IORING_SQ_CQ_OVERFLOW)) !=
+           0;
+  };
+  for (BootTime now = Now(); now < deadline && spinner.ShouldSpin(now); now = Now()) {
+    if (io_uring_sq_ready(ring_.get()) > 0 || kernel_has_work()) Enter(false);
+    if (io_uring_cq_ready(ring_.get()) > 0) return;
+    Spinner::GiveWay(clock());
+  }
 }
 
 void UringReactor::Enter(bool wait) {
@@ -145,7 +171,6 @@ void UringReactor::Complete(const io_uring_cqe& completion) {
   }
   --calls_in_flight_;
   Request& request = *static_cast<Request*>(io_uring_cqe_get_data(&completion));
-  if (std::exchange(lone_read_, nullptr) == &request) read_spinner_.End(Now());
   request.result = completion.res;
   request.done = true;
   if (request.abandoned) {
@@ -186,11 +211,7 @@ UringReactor::Call UringReactor::Submit(std::uint8_t opcode, int fd, std::uint64
                      offset);
   }
   io_uring_sqe_set_data(entry, &request);
-  lone_read_ = nullptr;
-  if (++calls_in_flight_ == 1 && opcode == IORING_OP_READV && parts[0].size() <= kSmallReadBytes) {
-    lone_read_ = &request;
-    read_spinner_.Begin(Now());
-  }
+  ++calls_in_flight_;
   return Call(request);
 }
 

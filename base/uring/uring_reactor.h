@@ -42,7 +42,7 @@ class UringReactor final : public Reactor {
     Request* request_;
   };
 
-  // After each event it polls for `spin` before it sleeps.
+  // After each event it polls for `spin` before it sleeps, and beyond that as a Spinner says.
   static Result<std::unique_ptr<UringReactor>> Create(Duration spin = {},
                                                       const Clock& clock = SystemClock());
   // Waits for the calls in flight.
@@ -61,6 +61,8 @@ class UringReactor final : public Reactor {
 
   io_uring_sqe* NextEntry();
   Call Submit(std::uint8_t opcode, int fd, std::uint64_t offset, std::span<const Buffer> parts);
+  void Await();
+  void Spin(const Spinner& spinner);
   void Enter(bool wait);
   void Complete(const io_uring_cqe& completion);
 
@@ -68,8 +70,9 @@ class UringReactor final : public Reactor {
   Duration spin_;
   BootTime spin_until_;
   std::size_t calls_in_flight_ = 0;
-  const Request* lone_read_ = nullptr;  // A small one, while it is the only call in flight.
-  Spinner read_spinner_{120us};
+  // Waits for the device and for peers differ in length, and are judged apart.
+  Spinner device_spinner_{300us};
+  Spinner peer_spinner_{400us};
 };
 
 }  // namespace ark

@@ -1,7 +1,5 @@
 #include "client/api/dispatcher.h"
 
-#include <sched.h>
-
 namespace ark {
 
 int Dispatcher::Start(Task<Status> work, ark_callback* done, void* context) {
@@ -49,8 +47,7 @@ void Dispatcher::Wait(Duration limit) {
   const bool lone = running_count_ == 1 && !OwesCallbacks();
   if (lone) spinner_.Begin(reactor_.Now());
   while (lone && !over() && spinner_.ShouldSpin(reactor_.Now())) {
-    // On one machine, the server that was just woken may be waiting for this core.
-    sched_yield();
+    Spinner::GiveWay(reactor_.clock());
     reactor_.Poll(false);
   }
   reactor_.RunUntil(over);

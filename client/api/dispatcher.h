@@ -44,7 +44,7 @@ class Dispatcher {
   std::vector<Completion> finished_;  // Bounded by the caller's queue depth.
   std::size_t delivered_ = 0;
   std::size_t running_count_ = 0;
-  Spinner spinner_{200us};
+  Spinner spinner_{600us};
   TaskScope running_;
 };
 

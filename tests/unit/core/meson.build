@@ -4,6 +4,7 @@ test(
     'core-test',
     'latency_guard_test.cc',
     'loop_test.cc',
+    'spinner_test.cc',
     'wire_test.cc',
     dependencies: [test_dep, replication_dep],
   ),

@@ -32,7 +32,7 @@ def busy_seconds() -> float:
 def fixed_cost(target: Target) -> tuple[float, float]:
     """Seconds of CPU and of waiting to start the client and check the target, whatever the IOs."""
     cpu, wall = [], []
-    for _ in range(2):
+    for _ in range(3):
         began, before = time.time(), busy_seconds()
         target.start_and_stop()
         target.settle(began)

@@ -9,6 +9,8 @@ namespace ark {
 namespace {
 
 constexpr int kStepsMax = 4;
+// A fill's data has arrived before its step begins, so more steps cost no memory.
+constexpr int kLoneFillStepsMax = 16;
 // A request that meets a step waits for about as long as the step takes, so among guests steps are
 // small: a whole shard would put every such request over the limit.
 constexpr std::uint32_t kGentleStepBlocks = 32;
@@ -70,6 +72,10 @@ Task<std::uint32_t> LatencyGuard::Job::NextStep() {
     if (guard_.First() != this) {
       co_await turn_.Wait();
       continue;
+    }
+    if (urgency_ == Urgency::kFill && guard_.running_ < kLoneFillStepsMax &&
+        guard_.GuestsAreIdle()) {
+      break;
     }
     const Duration delay = guard_.Delay(rank_.first);
     if (delay == Duration::zero()) break;

@@ -22,10 +22,6 @@ constexpr Duration kForwardMargin = 2s;
 constexpr Duration kDrainLimit = 2s;
 constexpr Duration kReportDelay = 50ms;
 constexpr Duration kLookupLimit = 700ms;
-// An idle volume's history is extended whenever somebody asks, and besides that this often, or as
-// much less often as keeps a host with many volumes idle.
-constexpr std::uint64_t kTickSecondsMin = 2;
-constexpr std::uint64_t kTicksPerSecondMax = 2;
 
 [[noreturn]] void Quit(const Error& why) {
   Log(LogLevel::kError, "{}", why.message());
@@ -129,13 +125,12 @@ void Agent::OnTick() {
     return !ours && entry.second.use_count() == 1 &&
            (!volume.protector() || !volume.protector()->sending());
   });
-  const std::uint64_t period = std::max(kTickSecondsMin, volumes_.size() / kTicksPerSecondMax);
-  ++ticks_;
+  std::vector<IdleTicks::Sighting> attached;
   for (const auto& [id, volume] : volumes_) {
-    if (volume->connected() && volume->protector() && (ticks_ + id.value) % period == 0) {
-      volume->protector()->Tick();
-    }
+    if (!volume->connected() || !volume->protector()) continue;
+    attached.push_back({id, volume->record().group(), volume->protector()->progress()});
   }
+  for (const VolumeId id : idle_ticks_.Choose(attached)) volumes_.at(id)->protector()->Tick();
   SendHeartbeat();
 }
 

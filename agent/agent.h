@@ -7,6 +7,7 @@
 
 #include "agent/filler.h"
 #include "agent/host.h"
+#include "agent/idle_ticks.h"
 #include "agent/local_volume.h"
 #include "base/text/names.h"
 #include "proto/control/manager_link.h"
@@ -53,7 +54,7 @@ class Agent {
   v1::Catalog catalog_;
   WaitQueue catalog_changed_;
   std::map<VolumeId, std::shared_ptr<LocalVolume>> volumes_;
-  std::uint64_t ticks_ = 0;
+  IdleTicks idle_ticks_;
   Timer tick_;
   Timer report_;
   TaskScope tasks_;

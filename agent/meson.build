@@ -13,6 +13,7 @@ protector_dep = declare_dependency(
     'history/source.cc',
     'history/store_stream.cc',
     'history/wall_clock.cc',
+    'idle_ticks.cc',
     dependencies: protector_needs,
   ),
 )

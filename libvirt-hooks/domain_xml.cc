@@ -8,6 +8,7 @@
 
 #include "base/crc32c.h"
 #include "base/text/names.h"
+#include "proto/cluster_folder.h"
 
 namespace ark::virt {
 namespace {
@@ -15,14 +16,13 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view kExportPrefix = "ark/";
-constexpr const char* kSocketName = "nbd.sock";
 // Leaves room for ".libvirt", a disk's target or a time.
 constexpr std::size_t kStemBytesMax = 100;
 
 std::optional<ArkDisk> AsArkDisk(const Element& disk) {
   const std::string name = disk.Text("source[@protocol='nbd']/@name");
   const fs::path socket = disk.Text("source/host[@transport='unix']/@socket");
-  if (!name.starts_with(kExportPrefix) || socket.filename() != kSocketName) return std::nullopt;
+  if (!name.starts_with(kExportPrefix) || socket.filename() != kNbdSocketName) return std::nullopt;
   return ArkDisk{disk, disk.Text("target/@dev"), name.substr(kExportPrefix.size()),
                  socket.parent_path(),
                  !disk.First("readonly") && name.find('@') == std::string::npos};
@@ -124,7 +124,7 @@ void PointAtArk(const Element& disk, const std::string& name, const std::string&
   driver.Set("rerror_policy", "stop");
   if (iothread != 0) driver.Set("iothread", std::to_string(iothread));
   disk.Add("source", {{"protocol", "nbd"}})
-      .Add("host", {{"transport", "unix"}, {"socket", fs::path(ark_dir) / kSocketName}});
+      .Add("host", {{"transport", "unix"}, {"socket", fs::path(ark_dir) / kNbdSocketName}});
   RenameSource(disk, name);
   if (name.find('@') != std::string::npos) disk.Child("readonly");
 }

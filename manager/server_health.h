@@ -13,7 +13,7 @@ namespace ark {
 // a short pause and a rejoin, never data.
 class ServerHealth {
  public:
-  // Four heartbeats.
+  // A little over three heartbeats.
   static constexpr Duration kSilenceLimit = 1600ms;
   // For a server to find a new leader, or to report after it has registered.
   static constexpr Duration kGrace = 3s;

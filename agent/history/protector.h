@@ -33,6 +33,8 @@ class Protector {
   Task<ProtectionReport> Sync(SyncMode mode, Duration limit);
   // Asks for the same without waiting.
   void Tick();
+  // Changes whenever the volume does.
+  std::uint64_t progress() const { return source_.feed().end(); }
   // From what is known, without asking the stores.
   ProtectionReport Report() const;
   // Some store that is working has yet to take entries of the feed.

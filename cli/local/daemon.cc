@@ -152,11 +152,6 @@ Result<Launch> Launch::Start(const Daemon& daemon, const std::string& executable
   const std::vector<char*> envp = NullTerminated(variables);
   const std::string complaint = fmt::format("cannot lock {} and run {}\n", lock_path, executable);
 
-  if (daemon.program == "etcd") {
-    // It refuses to bind over the sockets that it leaves when killed.
-    for (const char* socket : {"/etcd.sock:0", "/peer.sock:0"}) unlink((folder + socket).c_str());
-  }
-
   const pid_t pid = fork();
   if (pid < 0) return Error::FromErrno(errno, "starting " + daemon.name);
   if (pid == 0) {

@@ -33,6 +33,9 @@ struct Daemon {
   std::string path;  // Its device or data folder.
   std::string program;
   std::vector<std::string> arguments;
+  // Removed once it is dead: sockets that it would refuse to bind over, and addresses whose ports
+  // may become another cluster's.
+  std::vector<std::string> leftovers{};
 
   std::string LogPath() const { return ark_dir + "/logs/" + name + ".log"; }
   bool HasArgument(std::string_view argument) const;

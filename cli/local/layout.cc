@@ -18,6 +18,8 @@ namespace {
 
 constexpr std::string_view kFormat = "ark-local-cluster";
 constexpr std::uint64_t kVersion = 1;
+constexpr const char* kEtcdSocket = "etcd.sock:0";
+constexpr const char* kEtcdPeerSocket = "peer.sock:0";
 
 std::string AnyPort(const Layout& layout) {
   return (layout.node ? layout.node->address : "127.0.0.1") + ":0";
@@ -33,18 +35,25 @@ std::string NumberedName(const Layout& layout, std::string_view kind, std::size_
 // names.
 Daemon Etcd(const std::string& ark_dir) {
   const std::string path = ark_dir + "/etcd";
-  return {ark_dir,
-          "etcd",
-          "etcd",
-          path,
-          "etcd",
-          {"--name=ark", "--data-dir=" + path, "--listen-client-urls=unix://etcd.sock:0",
-           "--advertise-client-urls=unix://etcd.sock:0", "--listen-peer-urls=unix://peer.sock:0",
-           "--initial-advertise-peer-urls=unix://peer.sock:0",
-           "--initial-cluster=ark=unix://peer.sock:0", "--enable-grpc-gateway=false",
-           // A lone member waits out one election before it serves.
-           "--heartbeat-interval=50", "--election-timeout=250", "--auto-compaction-mode=revision",
-           "--auto-compaction-retention=10000", "--logger=zap", "--log-level=warn"}};
+  const std::string client = fmt::format("unix://{}", kEtcdSocket);
+  const std::string peer = fmt::format("unix://{}", kEtcdPeerSocket);
+  Daemon daemon{
+      ark_dir,
+      "etcd",
+      "etcd",
+      path,
+      "etcd",
+      {"--name=ark", "--data-dir=" + path, "--listen-client-urls=" + client,
+       "--advertise-client-urls=" + client, "--listen-peer-urls=" + peer,
+       "--initial-advertise-peer-urls=" + peer, "--initial-cluster=ark=" + peer,
+       "--enable-grpc-gateway=false",
+       // A lone member waits out one election before it serves.
+       "--heartbeat-interval=50", "--election-timeout=250", "--auto-compaction-mode=revision",
+       "--auto-compaction-retention=10000", "--logger=zap", "--log-level=warn"}};
+  for (const char* socket : {kEtcdSocket, kEtcdPeerSocket}) {
+    daemon.leftovers.push_back(fmt::format("{}/run/{}", ark_dir, socket));
+  }
+  return daemon;
 }
 
 Daemon Manager(const std::string& ark_dir, const Layout& layout) {
@@ -53,9 +62,11 @@ Daemon Manager(const std::string& ark_dir, const Layout& layout) {
           "manager",
           ark_dir + "/manager",
           "ark-manager",
-          {"--name", "manager", "--etcd", "unix:etcd.sock:0", "--listen", AnyPort(layout),
-           "--write-config", ark_dir, "--default-pool", std::to_string(layout.first_chunk_servers),
-           "--expect-stores", std::to_string(layout.store_paths.size())}};
+          {"--name", "manager", "--etcd", fmt::format("unix:{}", kEtcdSocket), "--listen",
+           AnyPort(layout), "--write-config", ark_dir, "--default-pool",
+           std::to_string(layout.first_chunk_servers), "--expect-stores",
+           std::to_string(layout.store_paths.size())},
+          {ConfigPath(ark_dir)}};
 }
 
 Daemon NodeManager(const std::string& ark_dir, const NodeSettings& node) {
@@ -129,7 +140,7 @@ Daemon Agent(const std::string& ark_dir, const Layout& layout) {
 Daemon Gateway(const std::string& ark_dir, const Layout& layout) {
   const std::string socket = NbdSocketPath(ark_dir);
   // A socket's address has room for 107 bytes, and a daemon's working folder is run/.
-  const std::string address = socket.size() < 108 ? socket : "/proc/self/cwd/../nbd.sock";
+  const std::string address = socket.size() < 108 ? socket : NbdSocketPath("/proc/self/cwd/..");
   Daemon daemon{ark_dir,
                 HostPrefix(layout) + "nbd",
                 "nbd",
@@ -137,7 +148,8 @@ Daemon Gateway(const std::string& ark_dir, const Layout& layout) {
                 "nbdkit",
                 {"--foreground", "--log=stderr", "--unix", address, "--filter=blocksize",
                  FindPreload("ark-nbdkit.so").value_or("ark-nbdkit.so"), "dir=" + ark_dir,
-                 "socket=" + socket, "minblock=512", "maxdata=32M"}};
+                 "socket=" + socket, "minblock=512", "maxdata=32M"},
+                {socket}};
   for (const std::uint64_t uid : layout.allowed_uids) {
     daemon.arguments.push_back(fmt::format("allow-uid={}", uid));
   }
@@ -246,10 +258,6 @@ Result<Layout> DecodeLayout(std::string_view text) {
 std::string HostOf(const Layout& layout) { return layout.node ? layout.node->host : "localhost"; }
 
 std::string LayoutPath(const std::string& ark_dir) { return ark_dir + "/local.json"; }
-
-std::string ConfigPath(const std::string& ark_dir) { return ark_dir + "/cluster.json"; }
-
-std::string NbdSocketPath(const std::string& ark_dir) { return ark_dir + "/nbd.sock"; }
 
 Result<std::optional<Layout>> LoadLayout(const std::string& ark_dir) {
   const std::string path = LayoutPath(ark_dir);

@@ -12,6 +12,7 @@
 #include "base/result.h"
 #include "base/units.h"
 #include "cli/local/daemon.h"
+#include "proto/cluster_folder.h"
 
 namespace ark {
 
@@ -68,9 +69,6 @@ Status SaveLayout(const std::string& ark_dir, const Layout& layout);
 // The name that the cluster knows this host by.
 std::string HostOf(const Layout& layout);
 std::string LayoutPath(const std::string& ark_dir);
-// Of cluster.json, which the manager of a one-machine cluster writes when it starts.
-std::string ConfigPath(const std::string& ark_dir);
-std::string NbdSocketPath(const std::string& ark_dir);
 
 // In the order of starting; each uses those before it.
 std::vector<Daemon> DaemonsOf(const std::string& ark_dir, const Layout& layout);

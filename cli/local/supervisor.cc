@@ -9,7 +9,6 @@
 #include <thread>
 
 #include "cli/local/installation.h"
-#include "cli/local/layout.h"
 #include "cli/terminal.h"
 #include "proto/control/manager_client.h"
 
@@ -27,11 +26,8 @@ constexpr Duration kSettleLimit = 5s;
 // How long a cluster is given to serve without a daemon that is frozen or cannot start.
 constexpr Duration kHandicapLimit = 3s;
 
-// The port that a dead manager has left there may become another cluster's.
-void ForgetAddress(const Daemon& daemon) {
-  if (daemon.HasArgument("--write-config")) unlink(ConfigPath(daemon.ark_dir).c_str());
-  // nbdkit does not replace a socket.
-  if (daemon.role == "nbd") unlink(daemon.path.c_str());
+void RemoveLeftovers(const Daemon& daemon) {
+  for (const std::string& path : daemon.leftovers) unlink(path.c_str());
 }
 
 bool HasJoined(const Daemon& daemon, bool launched, const v1::ClusterStatus& status) {
@@ -102,7 +98,7 @@ class Starter {
       frozen_ = fmt::format("{} is frozen, and waits for SIGCONT or 'ark down'", daemon.name);
     }
     if (state != DaemonState::kDead) return {};
-    ForgetAddress(daemon);
+    RemoveLeftovers(daemon);
     ARK_ASSIGN(const std::string executable, FindDaemonProgram(daemon.program));
     ARK_ASSIGN(Launch launch, Launch::Start(daemon, executable));
     launches_.emplace(daemon.name, std::move(launch));
@@ -173,7 +169,7 @@ Result<std::vector<std::string>> BringDown(const std::vector<Daemon>& daemons) {
     if (Status done = StopDaemons(alive); !done) outcome = std::move(done);
   }
   ARK_TRY(outcome);
-  std::ranges::for_each(daemons, ForgetAddress);
+  std::ranges::for_each(daemons, RemoveLeftovers);
   return stopped;
 }
 

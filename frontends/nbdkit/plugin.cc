@@ -30,13 +30,15 @@ constexpr std::uint32_t kTransferBytesMax = 4 << 20;
 // Volumes share this many clients: enough to use several cores, and few enough that a volume costs
 // no connection to a chunk server.
 constexpr std::size_t kHubs = 4;
+// With no more descriptors than this there is one, which leaves room for 200 volumes.
+constexpr rlim_t kFewDescriptors = 1024;
 
 struct Gateway {
   std::string ark_dir;
   std::string socket;
   std::vector<std::int64_t> allowed_users{0, geteuid()};
   std::optional<Writers> writers;
-  std::array<std::shared_ptr<Hub>, kHubs> hubs;
+  std::vector<std::shared_ptr<Hub>> hubs;
   sem_t signalled{};
   std::atomic<bool> stopping = false;
 };
@@ -110,11 +112,13 @@ void TakeOverSignals() {
 // The socket listens by now. Like the agent's, it admits by the peer's uid and not by its mode.
 int BecomeDaemon() {
   Gateway& gateway = TheGateway();
-  if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
+  rlimit files{};
+  if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
     files.rlim_cur = files.rlim_max;
     setrlimit(RLIMIT_NOFILE, &files);
   }
   gateway.writers.emplace(gateway.ark_dir);
+  gateway.hubs.resize(files.rlim_cur > kFewDescriptors ? kHubs : 1);
   for (std::shared_ptr<Hub>& hub : gateway.hubs) {
     Result<std::shared_ptr<Hub>> created = Hub::Create(gateway.ark_dir);
     if (!created) return Answer("starting", created.error());
@@ -164,7 +168,8 @@ Status Connect(Connection& connection, std::string_view name) {
   connection.name = name.substr(kPrefix.size());
   connection.is_point = name.find('@') != std::string_view::npos;
   connection.client = NbdClient::Of(static_cast<pid_t>(nbdkit_peer_pid()));
-  std::shared_ptr<Hub> hub = TheGateway().hubs.at(std::hash<std::string_view>()(name) % kHubs);
+  const auto& hubs = TheGateway().hubs;
+  std::shared_ptr<Hub> hub = hubs[std::hash<std::string_view>()(name) % hubs.size()];
   // A point has no connections to share, and its reads should not delay a guest's.
   if (connection.is_point) {
     ARK_ASSIGN(hub, Hub::Create(TheGateway().ark_dir));

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "proto/control/etcd.pb.h"
+#include "proto/control/standing_rpc.h"
 
 namespace ark {
 namespace {
@@ -25,7 +26,7 @@ EtcdStore::EtcdStore(Loop& loop, Mailbox& mailbox, const std::vector<std::string
     // As etcd's own flags and tools spell it.
     constexpr std::string_view kScheme = "http://";
     if (endpoint.starts_with(kScheme)) endpoint.remove_prefix(kScheme.size());
-    channels_.push_back(RpcChannel::To(std::string(endpoint)));
+    channels_.push_back(StandingChannelTo(std::string(endpoint)));
   }
   for (int i = 0; i < kThreads; ++i) threads_.emplace_back([this] { Work(); });
 }

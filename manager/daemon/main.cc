@@ -8,6 +8,7 @@
 #include "manager/daemon/etcd_store.h"
 #include "manager/daemon/service.h"
 #include "proto/control/manager_client.h"
+#include "proto/control/standing_rpc.h"
 
 namespace ark {
 namespace {
@@ -31,8 +32,8 @@ struct Flags {
   Reactor& reactor = **created;
   Mailbox mailbox(reactor);
   EtcdStore store(reactor, mailbox, flags.etcd);
-  const std::unique_ptr<RpcServer> server = RpcServer::Create();
-  Service service(reactor, mailbox, *server);
+  const std::unique_ptr<RpcServer> server = CreateStandingServer();
+  Service service(reactor, mailbox, *server, /*alone=*/!flags.config_dir.empty());
 
   const Result<std::string> address = server->Start(flags.listen);
   if (!address) Fail(address.error());

@@ -67,10 +67,10 @@ void Service::Session::End(bool and_hang_up) {
   changed.notify_all();
 }
 
-void Service::Session::Pump(RpcStream& stream, const RpcMessage& keepalive) {
+void Service::Session::Pump(RpcStream& stream, const RpcMessage& keepalive, Duration interval) {
   for (;;) {
     std::unique_lock lock(mutex);
-    changed.wait_for(lock, kKeepaliveInterval, [this] { return ended || send; });
+    changed.wait_for(lock, interval, [this] { return ended || send; });
     if (ended && hang_up) break;
     if (ended) return;
     const auto next = std::exchange(send, nullptr);
@@ -88,8 +88,12 @@ void Service::Add(const char* path, Member member) {
   });
 }
 
-Service::Service(Loop& loop, Mailbox& mailbox, RpcServer& server)
-    : loop_(loop), mailbox_(mailbox), server_(server), broadcast_(loop, [this] { Broadcast(); }) {
+Service::Service(Loop& loop, Mailbox& mailbox, RpcServer& server, bool alone)
+    : loop_(loop),
+      mailbox_(mailbox),
+      server_(server),
+      keepalive_interval_(alone ? std::chrono::hours(24) : kKeepaliveInterval),
+      broadcast_(loop, [this] { Broadcast(); }) {
   const auto add = [this]<typename Request, typename Response>(Method<Request, Response> method,
                                                                auto member) {
     Add<Request, Response>(method.path, member);
@@ -157,7 +161,7 @@ Status Service::Converse(RpcStream& stream, const RpcMessage& keepalive) {
     return {};
   }));
 
-  std::thread writer([&] { session->Pump(stream, keepalive); });
+  std::thread writer([&] { session->Pump(stream, keepalive, keepalive_interval_); });
   Status heard;
   for (Heartbeat heartbeat; heard && stream.Read(heartbeat);) {
     heard = OnLoop<Status>(mailbox_, tasks_, [&] { return Hear(heartbeat); });

@@ -17,7 +17,8 @@ namespace ark {
 // the mailbox. It lives for as long as the process.
 class Service {
  public:
-  Service(Loop& loop, Mailbox& mailbox, RpcServer& server);
+  // A manager that is `alone` sends no keepalives, since its peers have no other to turn to.
+  Service(Loop& loop, Mailbox& mailbox, RpcServer& server, bool alone);
   // On the loop's thread, before the loop runs.
   void Start(KeyValueStore& store, const ManagerOptions& options);
 
@@ -34,7 +35,7 @@ class Service {
 
     void Offer(std::function<bool(RpcStream&)> next);
     void End(bool and_hang_up);
-    void Pump(RpcStream& stream, const RpcMessage& keepalive);
+    void Pump(RpcStream& stream, const RpcMessage& keepalive, Duration interval);
   };
   struct Snapshot {
     std::shared_ptr<const ClusterState> state{};
@@ -61,6 +62,7 @@ class Service {
   Loop& loop_;
   Mailbox& mailbox_;
   RpcServer& server_;
+  const Duration keepalive_interval_;
   // The rest is for the loop's thread.
   std::unique_ptr<Manager> manager_;
   Snapshot snapshot_;

@@ -8,6 +8,7 @@
 #include "base/epoll_reactor.h"
 #include "base/text/quantities.h"
 #include "proto/agent/socket.h"
+#include "proto/cluster_folder.h"
 
 namespace ark {
 namespace {
@@ -57,7 +58,7 @@ Result<WallTime> SyncVolume(const std::string& ark_dir, const std::string& name,
   // cluster that has been stopped, which has no configuration.
   const BootTime give_up = std::min(deadline, reactor->Now() + kRestartPatience);
   while (AgentIsAway(report) && reactor->Now() + kRetryDelay < give_up &&
-         access((ark_dir + "/cluster.json").c_str(), F_OK) == 0) {
+         access(ConfigPath(ark_dir).c_str(), F_OK) == 0) {
     reactor->BlockOn(reactor->Sleep(kRetryDelay));
     report = Ask(*reactor, ark_dir, name, SyncMode::kDurable, deadline - reactor->Now());
   }

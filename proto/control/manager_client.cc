@@ -11,6 +11,8 @@
 #include <thread>
 
 #include "base/fd.h"
+#include "proto/cluster_folder.h"
+#include "proto/control/standing_rpc.h"
 
 namespace ark {
 namespace {
@@ -19,8 +21,6 @@ constexpr int kConfigVersion = 1;
 // With several managers, one that hangs must not use up the caller's whole limit.
 constexpr Duration kAttemptLimit = 3s;
 constexpr Duration kRetryDelay = 50ms;
-
-std::string ConfigPath(const std::string& ark_dir) { return ark_dir + "/cluster.json"; }
 
 }  // namespace
 
@@ -93,7 +93,7 @@ Result<std::vector<std::string>> ManagerClient::Addresses() {
 std::shared_ptr<RpcChannel> ManagerClient::ChannelTo(const std::string& address) {
   const std::lock_guard lock(mutex_);
   std::shared_ptr<RpcChannel>& channel = channels_[address];
-  if (!channel) channel = RpcChannel::To(address);
+  if (!channel) channel = StandingChannelTo(address);
   return channel;
 }
 

@@ -9,7 +9,7 @@
 namespace ark {
 namespace {
 
-// The leader sends something every second. One that does not has probably been replaced.
+// A leader that has rivals sends something every 1.5 s. If not, it has probably been replaced.
 constexpr Duration kLeaderSilenceLimit = 3500ms;
 constexpr Duration kRetryDelayMin = 25ms;
 constexpr Duration kRetryDelayMax = 250ms;

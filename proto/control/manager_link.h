@@ -24,8 +24,8 @@ class StoreHeartbeat;
 class ManagerClient;
 class SessionKeeper;
 
-// A server that is silent for four of these is down.
-inline constexpr Duration kServerHeartbeatInterval = 400ms;
+// A server that is silent for three of these is down. They are most of an idle cluster's work.
+inline constexpr Duration kServerHeartbeatInterval = 500ms;
 // For agents and stores.
 inline constexpr Duration kMemberHeartbeatInterval = 1s;
 

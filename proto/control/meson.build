@@ -3,7 +3,12 @@ rpc_dep = declare_dependency(
   link_with: static_library(
     'rpc',
     'rpc.cc',
-    dependencies: [base_dep, protobuf_dep, dependency('grpc++', include_type: 'system')],
+    dependencies: [
+      base_dep,
+      protobuf_dep,
+      dependency('absl_synchronization', include_type: 'system'),
+      dependency('grpc++', include_type: 'system'),
+    ],
   ),
 )
 

@@ -1,5 +1,6 @@
 #include "proto/control/rpc.h"
 
+#include <absl/synchronization/mutex.h>
 #include <fmt/core.h>
 #include <google/protobuf/message_lite.h>
 #include <grpc/support/log.h>
@@ -23,6 +24,7 @@
 #include <optional>
 
 #include "base/log.h"
+#include "proto/control/standing_rpc.h"
 
 namespace ark {
 namespace {
@@ -43,6 +45,8 @@ void PrepareGrpc() {
   std::call_once(once, [] {
     gpr_set_log_function(
         [](gpr_log_func_args* line) { Log(LogLevel::kDebug, "grpc: {}", line->message); });
+    // Debian builds this debugging aid in, and it makes each of gRPC's locks dear.
+    absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
     // Never undone: shutting gRPC down with its last channel costs every command time.
     grpc_init();
   });
@@ -127,7 +131,7 @@ class ClientStream final : public RpcClientStream {
 
 class Channel final : public RpcChannel {
  public:
-  explicit Channel(std::string address) : address_(std::move(address)) {}
+  Channel(std::string address, bool bulk) : address_(std::move(address)), bulk_(bulk) {}
 
   Status Call(const char* method, const RpcMessage& request, RpcMessage& response,
               Duration limit) override {
@@ -154,6 +158,7 @@ class Channel final : public RpcChannel {
     arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
     arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
     arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+    arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, bulk_ ? 1 : 0);
     arguments.SetInt(GRPC_ARG_ENABLE_CHANNELZ, 0);
     arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
     // Despite its name, the limit for connecting, and so for how long Open() can block.
@@ -166,6 +171,7 @@ class Channel final : public RpcChannel {
   }
 
   const std::string address_;
+  const bool bulk_;
   std::mutex mutex_;
   std::shared_ptr<grpc::Channel> channel_;
 };
@@ -188,6 +194,7 @@ class ServerStream final : public RpcStream {
 
 class Server final : public RpcServer, private grpc::Service {
  public:
+  explicit Server(bool bulk) : bulk_(bulk) {}
   ~Server() override {
     if (server_) server_->Shutdown(std::chrono::system_clock::now());
   }
@@ -219,6 +226,7 @@ class Server final : public RpcServer, private grpc::Service {
         .AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs)
         .AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveMs)
         .AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0)
+        .AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, bulk_ ? 1 : 0)
         .RegisterService(this);
     server_ = builder.BuildAndStart();
     if (!server_ || port == 0) {
@@ -230,6 +238,7 @@ class Server final : public RpcServer, private grpc::Service {
   }
 
  private:
+  const bool bulk_;
   std::unique_ptr<grpc::Server> server_;
 };
 
@@ -237,12 +246,22 @@ class Server final : public RpcServer, private grpc::Service {
 
 std::shared_ptr<RpcChannel> RpcChannel::To(const std::string& address) {
   PrepareGrpc();
-  return std::make_shared<Channel>(address);
+  return std::make_shared<Channel>(address, /*bulk=*/true);
 }
 
 std::unique_ptr<RpcServer> RpcServer::Create() {
   PrepareGrpc();
-  return std::make_unique<Server>();
+  return std::make_unique<Server>(/*bulk=*/true);
+}
+
+std::shared_ptr<RpcChannel> StandingChannelTo(const std::string& address) {
+  PrepareGrpc();
+  return std::make_shared<Channel>(address, /*bulk=*/false);
+}
+
+std::unique_ptr<RpcServer> CreateStandingServer() {
+  PrepareGrpc();
+  return std::make_unique<Server>(/*bulk=*/false);
 }
 
 }  // namespace ark

@@ -4,7 +4,7 @@
 
 namespace ark {
 namespace {
-constexpr Duration kHeartbeatPeriod = 400ms;
+constexpr Duration kHeartbeatPeriod = 500ms;
 }  // namespace
 
 struct Node::Daemon {

@@ -1,7 +1,9 @@
 """The NBD gateway, with clients that know nothing of Ark."""
 
+import contextlib
 import json
 import re
+import resource
 import signal
 import subprocess
 import time
@@ -249,3 +251,18 @@ def test_gateway_in_a_deep_folder_ends_by_itself_under_an_idle_client(make_clust
     cluster.ark("sync", name)
     cluster.qemu_io(f"{name}@latest", "read -P 1 0 4k", "read -P 2 4k 4k")
     assert cluster.json("timeline", name)["gaps"] == []
+
+
+@pytest.mark.long
+def test_200_volumes_fit_the_default_descriptor_limit_in_every_daemon(make_cluster):
+    cluster = make_cluster(
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024)))
+    cluster.up()
+    names = [cluster.create("1M") for _ in range(200)]
+    with contextlib.ExitStack() as clients:
+        for name in names:
+            clients.enter_context(Client(cluster, name))("write -P 1 0 4k")
+        assert len(cluster.status()["attachments"]) == 200
+        cluster.ark("sync", names[-1])
+        cluster.ark("wait")
+    assert "Too many open files" not in cluster.logs(10000)

@@ -1,6 +1,6 @@
 test(
   'agent',
-  executable('agent-test', 'ring_test.cc', dependencies: [test_dep, protector_dep]),
+  executable('agent-test', 'idle_ticks_test.cc', 'ring_test.cc', dependencies: [test_dep, protector_dep]),
   suite: 'unit',
 )
 

@@ -166,7 +166,7 @@ class ManagerRig : public testing::Test {
 
   Task<> Beat() {
     for (;;) {
-      co_await loop_.Sleep(400ms);
+      co_await loop_.Sleep(500ms);
       Manager* manager = FindLeader();
       if (manager == nullptr) continue;
       for (auto& [id, server] : servers_) {

@@ -115,13 +115,25 @@ def assert_inside(cluster, limit):
 
 def test_a_crowd_of_large_requests_waits_rather_than_exceed_the_memory_limit(make_cluster):
     cluster = make_cluster()
-    cluster.up("--device-size", "320M", "--stores", "0", "--chunk-memory", "57M")
+    cluster.up("--device-size", "384M", "--stores", "0", "--chunk-memory", "57M")
     for number in range(12):
         cluster.ark("create", f"crowd{number}", "16M")
     # 192 MiB are in flight, first as writes and then as replies.
     fio(cluster, "crowd$jobnum", "--numjobs=12", "--rw=write", "--bs=1M", "--iodepth=16",
         "--verify=crc32c")
     fio(cluster, "crowd0", "--numjobs=12", "--rw=read", "--bs=1M", "--iodepth=16")
+    assert_inside(cluster, 57 * MIB)
+
+    # A failure leaves a shard to settle for each small write in flight, and a rejoin copies more.
+    with Program(cluster, PROGRAMS / "load", cluster.create("32M"), 0) as load:
+        load("write", 32, 8192, 0, 8192)
+        cluster.freeze("chunk-2")
+        load("write", 256, 1024, 0, 8192)
+        cluster.kill("chunk-2")
+        cluster.up()
+        load("write", 256, 1024, 0, 8192)
+    cluster.ark("wait")
+    assert cluster.json("scrub", "--wait")["lost"] == 0
     assert_inside(cluster, 57 * MIB)
 
 

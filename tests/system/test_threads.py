@@ -116,8 +116,8 @@ def test_two_threads_of_a_server_share_nothing(make_cluster, scratch):
     pid = cluster.daemon("chunk-1")["pid"]
     threads = threads_of(pid, "ark-serve")
     assert sorted(cpus_of(pid, "ark-serve")) == sorted([str(CPUS[0]), str(CPUS[-1])])
-    rings = [each for each in Path(f"/proc/{pid}/fd").iterdir() if "io_uring" in str(each.resolve())]
-    assert len(rings) == len(listeners(pid)) == len(threads) == 2
+    rings = sum("io_uring" in str(each.resolve()) for each in Path(f"/proc/{pid}/fd").iterdir())
+    assert rings == len(listeners(pid)) == len(threads) == 2
 
     def activity(thread):
         spent = counts(pid, [thread])

@@ -8,6 +8,7 @@
 #include <cstdlib>
 
 #include "base/recycler_limit.h"
+#include "base/recycler_pool.h"
 #include "base/result.h"
 #include "base/units.h"
 
@@ -34,14 +35,27 @@ struct Idle {
   Idle* next;
 };
 
+}  // namespace
+
 // Trivially destructible, so that memory can still be returned while the thread is exiting.
-struct Lists {
+struct RecyclerPool::Lists {
   std::array<Idle*, kClasses> heads;
   std::size_t idle_bytes;
   std::size_t idle_bytes_max = kIdleBytesMax;
   bool closed;
 };
-constinit thread_local Lists lists{};
+
+namespace {
+
+using Lists = RecyclerPool::Lists;
+
+struct ThreadState {
+  Lists& lists() { return pool != nullptr ? *pool : own; }
+
+  Lists* pool;
+  Lists own;
+};
+constinit thread_local ThreadState state{};
 
 void Release(void* memory, std::size_t rounded) {
   if (rounded >= kHugeBytesMin) {
@@ -51,18 +65,19 @@ void Release(void* memory, std::size_t rounded) {
   }
 }
 
+void Close(Lists& lists) {
+  lists.closed = true;
+  for (std::size_t size_class = 0; size_class < kClasses; ++size_class) {
+    Idle*& head = lists.heads[size_class];
+    while (head != nullptr) Release(std::exchange(head, head->next), std::size_t{1} << size_class);
+  }
+}
+
 struct Sweeper {
   Sweeper() = default;
   Sweeper(const Sweeper&) = delete;
   Sweeper& operator=(const Sweeper&) = delete;
-  ~Sweeper() {
-    lists.closed = true;
-    for (std::size_t size_class = 0; size_class < kClasses; ++size_class) {
-      Idle*& head = lists.heads[size_class];
-      while (head != nullptr)
-        Release(std::exchange(head, head->next), std::size_t{1} << size_class);
-    }
-  }
+  ~Sweeper() { Close(state.own); }
 };
 
 std::size_t ClassOf(std::size_t bytes) {
@@ -87,10 +102,16 @@ void* TakeHuge(std::size_t rounded) {
 }  // namespace
 
 void LimitIdleMemory(std::size_t bytes) {
-  if (kIdleBytesMax > 0) lists.idle_bytes_max = bytes;
+  if (kIdleBytesMax > 0) state.own.idle_bytes_max = bytes;
 }
 
+RecyclerPool::RecyclerPool() : lists_(std::make_unique<Lists>()) {}
+RecyclerPool::~RecyclerPool() { Close(*lists_); }
+RecyclerPool::Use::Use(RecyclerPool& pool) : outer_(std::exchange(state.pool, pool.lists_.get())) {}
+RecyclerPool::Use::~Use() { state.pool = outer_; }
+
 void* TakeMemory(std::size_t bytes) {
+  Lists& lists = state.lists();
   const std::size_t size_class = ClassOf(bytes);
   const std::size_t rounded = std::size_t{1} << size_class;
   if (Idle*& head = lists.heads[size_class]; head != nullptr) {
@@ -104,6 +125,7 @@ void* TakeMemory(std::size_t bytes) {
 }
 
 void ReturnMemory(void* memory, std::size_t bytes) noexcept {
+  Lists& lists = state.lists();
   const std::size_t size_class = ClassOf(bytes);
   const std::size_t rounded = std::size_t{1} << size_class;
   if (lists.closed || lists.idle_bytes + rounded > lists.idle_bytes_max) {

@@ -3,16 +3,14 @@
 #include "qemu-block/bridge.h"
 
 #include <poll.h>
-#include <sched.h>
 
 enum {
   // For one cluster and one choice of threads. Each costs a descriptor for every server thread.
   LINKS_MAX = 8,
   // An iothread may take the event that a blocked caller is waiting for.
   RECHECK_MS = 2,
-  // As in ark_poll(): waking a thread takes about as long as a read from flash.
-  POLL_LIMIT_NS = 600 * 1000,
-  POLL_MISSES_MAX = 3,
+  // A turn of QEMU's loop costs several polls, and its other events wait for about this long.
+  POLL_TURN_NS = 20 * 1000,
 };
 
 typedef struct Link Link;
@@ -43,11 +41,8 @@ struct Link {
   GSList* closing;  // Freed bridges, whose volumes are waiting for a last request.
   int batches;
   bool unsent;
-  int requests;  // Of coroutines, and not finished.
   QSIMPLEQ_HEAD(, Request) finished;
-  Port* lone_port;  // Where the only request is, if it may be polled for.
-  int64_t lone_since;
-  int poll_misses;
+  Port* polling_port;  // Of the last request, if that may be polled for.
 };
 
 struct Bridge {
@@ -151,8 +146,7 @@ static void schedule_backstop(Port* port) {
 
 static bool is_polling(const Port* port) {
   const Link* link = port->link;
-  return link->lone_port == port && link->poll_misses < POLL_MISSES_MAX &&
-         get_clock() - link->lone_since < POLL_LIMIT_NS;
+  return link->polling_port == port && link->client != NULL && ark_expects_reply(link->client);
 }
 
 static void submit(Link* link) {
@@ -199,10 +193,11 @@ static void on_backstop(void* opaque) {
   Link* link = port->link;
   lock(link);
   port->backstop_due = false;
-  if (!link->unsent && is_polling(port)) {
+  const int64_t end = get_clock() + POLL_TURN_NS;
+  while (QSIMPLEQ_EMPTY(&link->finished) && is_polling(port) && get_clock() < end) {
+    if (ark_poll(link->client, 0) > 0) break;
     unlock(link);
-    // On one machine, the server that was just woken may be waiting for this core.
-    sched_yield();
+    ark_yield();
     lock(link);
   }
   wake_finished(port);
@@ -241,6 +236,7 @@ void bridge_detach(Bridge* bridge) {
     compat_watch_fd(port->context, ark_client_fd(link->client), NULL, NULL);
     qemu_bh_delete(g_steal_pointer(&port->backstop));
     port->backstop_due = false;
+    if (link->polling_port == port) link->polling_port = NULL;
     hand_over_finished(link);
     submit(link);
   }
@@ -263,8 +259,7 @@ void coroutine_fn bridge_co_begin(Bridge* bridge, Request* request) {
   *request = (Request){.bridge = bridge, .coroutine = qemu_coroutine_self()};
   Link* link = bridge->link;
   lock(link);
-  link->lone_port = ++link->requests == 1 && bridge->poll ? bridge->port : NULL;
-  if (link->lone_port != NULL) link->lone_since = get_clock();
+  link->polling_port = bridge->poll ? bridge->port : NULL;
 }
 
 void bridge_on_done(void* context, int result, const char* message) {
@@ -273,12 +268,7 @@ void bridge_on_done(void* context, int result, const char* message) {
   request->busy = false;
   request->result = result;
   if (result < 0) error_setg(&request->error, "%s", message);
-  if (request->coroutine == NULL) return;
-  link->requests--;
-  QSIMPLEQ_INSERT_TAIL(&link->finished, request, next);
-  if (g_steal_pointer(&link->lone_port) == NULL) return;
-  const bool quick = get_clock() - link->lone_since < POLL_LIMIT_NS;
-  link->poll_misses = quick ? 0 : MIN(link->poll_misses + 1, POLL_MISSES_MAX);
+  if (request->coroutine != NULL) QSIMPLEQ_INSERT_TAIL(&link->finished, request, next);
 }
 
 // Coroutines that are about to be woken often make the next requests, which then leave with these.

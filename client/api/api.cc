@@ -9,6 +9,7 @@
 
 #include "base/cpus.h"
 #include "base/log.h"
+#include "base/recycler_pool.h"
 #include "base/tcp.h"
 #include "client/api/dispatcher.h"
 #include "client/api/scatter.h"
@@ -29,6 +30,7 @@ struct ark_volume {
 struct ark_client {
   std::unique_ptr<ark::EpollReactor> reactor;
   std::unique_ptr<ark::Client> client;
+  ark::RecyclerPool pool{};  // For the calls on the IO path.
   std::list<ark_volume> volumes;
   ark::Dispatcher dispatcher{*reactor};
 };
@@ -237,11 +239,21 @@ const char* ark_last_error(const ark_client* client) {
 
 int ark_client_fd(const ark_client* client) { return client->reactor->fd(); }
 
-void ark_submit(ark_client* client) { client->dispatcher.Submit(); }
+void ark_submit(ark_client* client) {
+  const ark::RecyclerPool::Use pool(client->pool);
+  client->dispatcher.Submit();
+}
 
 int ark_poll(ark_client* client, int64_t timeout_ns) {
+  const ark::RecyclerPool::Use pool(client->pool);
   return client->dispatcher.Poll(ark::Duration(timeout_ns));
 }
+
+int ark_expects_reply(const ark_client* client) {
+  return client->dispatcher.ExpectsReply() ? 1 : 0;
+}
+
+void ark_yield() { ark::Spinner::GiveWay(ark::SystemClock()); }
 
 int ark_create(ark_client* client, const char* name, uint64_t size, ark_callback* done,
                void* context) {
@@ -309,16 +321,19 @@ int ark_point_time(const ark_volume* volume, int64_t* unix_ns) {
 
 int ark_readv(ark_volume* volume, uint64_t offset, const iovec* iov, size_t count,
               ark_callback* done, void* context) {
+  const ark::RecyclerPool::Use pool(volume->owner.pool);
   return ark::Start(volume, ark::Read(*volume->volume, offset, {iov, count}), done, context);
 }
 
 int ark_writev(ark_volume* volume, uint64_t offset, const iovec* iov, size_t count,
                ark_callback* done, void* context) {
+  const ark::RecyclerPool::Use pool(volume->owner.pool);
   return ark::Start(volume, ark::Write(*volume->volume, offset, {iov, count}), done, context);
 }
 
 int ark_zero(ark_volume* volume, uint64_t offset, uint64_t length, ark_callback* done,
              void* context) {
+  const ark::RecyclerPool::Use pool(volume->owner.pool);
   if (length == 0) return ark::Start(volume, ark::Finished({}), done, context);
   return ark::Start(volume, volume->volume->Zero({offset, length}), done, context);
 }

@@ -14,9 +14,11 @@ int Dispatcher::Start(Task<Status> work, ark_callback* done, void* context) {
 }
 
 Task<> Dispatcher::Track(Task<Status> work, ark_callback* done, void* context) {
-  ++running_count_;
+  lone_ = ++running_count_ == 1;
+  if (lone_) spinner_.Begin(reactor_.Now());
   Status status = co_await work;
   --running_count_;
+  if (std::exchange(lone_, false)) spinner_.End(reactor_.Now());
   finished_.push_back({done, context, std::move(status)});
 }
 
@@ -44,14 +46,11 @@ void Dispatcher::Wait(Duration limit) {
   Timer deadline(reactor_, [] {});
   if (limited) deadline.Start(limit);
   const auto over = [&] { return OwesCallbacks() || (limited && !deadline.running()); };
-  const bool lone = running_count_ == 1 && !OwesCallbacks();
-  if (lone) spinner_.Begin(reactor_.Now());
-  while (lone && !over() && spinner_.ShouldSpin(reactor_.Now())) {
+  while (!over() && ExpectsReply()) {
     Spinner::GiveWay(reactor_.clock());
     reactor_.Poll(false);
   }
   reactor_.RunUntil(over);
-  if (lone) spinner_.End(reactor_.Now());
 }
 
 int Dispatcher::Deliver() {

@@ -24,6 +24,7 @@ class Dispatcher {
   int Start(Task<Status> work, ark_callback* done, void* context);
   void Submit();
   int Poll(Duration limit);
+  bool ExpectsReply() const { return lone_ && spinner_.ShouldSpin(reactor_.Now()); }
   const std::string& last_error() const { return last_error_; }
 
  private:
@@ -44,6 +45,7 @@ class Dispatcher {
   std::vector<Completion> finished_;  // Bounded by the caller's queue depth.
   std::size_t delivered_ = 0;
   std::size_t running_count_ = 0;
+  bool lone_ = false;  // One request is running, and has had no company.
   Spinner spinner_{600us};
   TaskScope running_;
 };

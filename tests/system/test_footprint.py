@@ -47,6 +47,22 @@ def test_steady_io_takes_no_allocation_and_no_lock(make_cluster, scratch, transm
     assert_same_bytes(cluster.read(f"{name}@latest"), cluster.read(name))
 
 
+def test_threads_that_submit_but_never_complete_do_not_allocate_either(make_cluster, scratch):
+    cluster = make_cluster()
+    counts = counting(cluster, scratch)
+    cluster.up("--device-size", "64M")
+    with Program(cluster, PROGRAMS / "queues", 0, cluster.create("8M")) as queues:
+        queues()
+        threads = threads_of(queues.pid, "queue")
+        before = counts(queues.pid, threads)
+        for _ in range(5):
+            queues()
+        spent = counts(queues.pid, threads) - before
+    print(spent)
+    # For at least 2,000 requests, of sizes that the pool may not have seen yet.
+    assert len(threads) == 4 and before["allocations"] > 0 and spent["allocations"] < 500
+
+
 def test_64_tib_cost_what_1_gib_does(make_cluster, scratch):
     cluster = make_cluster()
     counts = counting(cluster, scratch)

@@ -104,6 +104,14 @@ void ark_submit(ark_client* client);
  */
 int ark_poll(ark_client* client, int64_t timeout_ns);
 
+/*
+ * For event loops that can poll, as a waiting ark_poll() does by itself. While the first returns 1,
+ * a lone request should end sooner than a sleeping thread would wake: call ark_poll() with a
+ * timeout of 0, and ark_yield() in between. That lets other threads have the core.
+ */
+int ark_expects_reply(const ark_client* client);
+void ark_yield(void);
+
 /* ---- Volumes ---- */
 
 /* Makes a volume that reads as zeros. -EEXIST if the name is taken. */

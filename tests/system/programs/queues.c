@@ -78,6 +78,7 @@ static void transfer(const Queue* queue, bool writes, size_t offset, struct iove
 
 static void* run_queue(void* opaque) {
   Queue* queue = opaque;
+  pthread_setname_np(pthread_self(), "queue");
   g_autofree char* model = g_malloc0((size_t)REGION_SECTORS * ARK_SECTOR_BYTES);
   g_autofree char* found = g_malloc((size_t)REGION_SECTORS * ARK_SECTOR_BYTES);
   for (bool last = false; !last;) {

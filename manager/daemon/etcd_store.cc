@@ -58,6 +58,10 @@ Status EtcdStore::CallSomeEndpoint(const char* method, const RpcMessage& request
   const Status outcome = channels_[index]->Call(method, request, response, limit);
   if (OutcomeUnknown(outcome))
     current_.compare_exchange_strong(index, (index + 1) % channels_.size());
+  // Another member will answer, once they have a leader: callers should wait, as for a slow one.
+  if (outcome.Is(ErrorCode::kUnavailable) && channels_.size() > 1) {
+    return Error(ErrorCode::kTimedOut, outcome.error().message()).While("calling etcd");
+  }
   if (!outcome) return outcome.error().While("calling etcd");
   return {};
 }

@@ -33,6 +33,15 @@ def test_io_goes_on_while_the_manager_the_agent_and_etcd_are_down(site):
     assert_history_matches(site, writer)
 
 
+def test_commands_outlive_whichever_etcd_member_the_manager_talks_to(site):
+    site.start(etcd_members=3)
+    for number, member in enumerate(site.etcd):
+        member.kill()
+        site.ark("create", f"without-{number}", "1M")
+        member.start()
+        site.await_health("ok")
+
+
 def test_guest_outlives_the_loss_of_etcds_quorum(site):
     site.start(etcd_members=3)
     writer = site.writer()

@@ -29,10 +29,13 @@ constexpr Duration kRegisterPeriod = 100ms;
 constexpr Duration kManagerLimit = 2s;
 constexpr Duration kCatalogLimit = 1s;
 constexpr Duration kUpkeepPeriod = 1s;
+// A group counts as in use for this long after a disk is closed, so that its last changes arrive.
+constexpr Duration kGroupUseLinger = 60s;
 constexpr Duration kHealPeriod = 2s;
 // A store may miss a request without ever having seemed down.
 constexpr Duration kComparePeriod = 60s;
 constexpr Duration kConfirmPeriodMax = 5s;
+constexpr Duration kIdleGroupConfirmPeriodMax = 600s;
 constexpr Duration kPatrolPeriod = 60s;
 constexpr Duration kNotableWait = 1s;
 
@@ -274,20 +277,41 @@ class StoreDaemon {
       if (!Rest(pause)) return;
     }
     SendHeartbeat();
-    for (BootTime confirmed = SystemClock().Now(); Rest(kUpkeepPeriod);) {
-      if (SystemClock().Now() - confirmed < confirm_period_.load()) continue;
-      confirmed = SystemClock().Now();
-      ConfirmDetached();
-    }
+    Confirmations last;
+    while (Rest(kUpkeepPeriod)) ConfirmDetached(last);
   }
 
+  // When the manager last answered, and when ungrouped and idle groups' volumes were confirmed.
+  struct Confirmations {
+    std::optional<BootTime> listed{};
+    BootTime ungrouped{};
+    BootTime idle{};
+  };
+
   // A pushed catalog may be old, so only an answer shows that detached volumes are still unchanged.
-  void ConfirmDetached() {
+  // A group can be restored only as far as its idlest disk, so its disks are confirmed every time
+  // while one is in use. Otherwise that is rare, since each confirmation of them is soon synced.
+  void ConfirmDetached(Confirmations& last) {
+    const BootTime now = SystemClock().Now();
+    const Duration period = confirm_period_.load();
+    // A whole use of a group may have gone unseen.
+    const bool missed = !last.listed || now - *last.listed >= kGroupUseLinger / 2;
+    const bool ungrouped = missed || now - last.ungrouped >= std::min(period, kConfirmPeriodMax);
+    const bool idle = missed || now - last.idle >= period;
+    if (!ungrouped && !has_groups_) return;
     const WallTime asked = SystemClock().WallNow();
     const auto list = manager_->Call(manager_rpc::kListVolumes, {}, kManagerLimit);
     if (!list) return;
+    last = {now, ungrouped ? now : last.ungrouped, idle ? now : last.idle};
+    std::set<std::string> in_use;
     for (const v1::VolumeRecord& volume : list->volumes()) {
-      (void)store_.Learn(FactsOf(volume, cluster_, asked));
+      const WallTime released{Duration(volume.released_ns())};
+      if (volume.has_holder() || asked - released < kGroupUseLinger) in_use.insert(volume.group());
+    }
+    for (const v1::VolumeRecord& volume : list->volumes()) {
+      if (volume.group().empty() ? ungrouped : idle || in_use.contains(volume.group())) {
+        (void)store_.Learn(FactsOf(volume, cluster_, asked));
+      }
     }
   }
 
@@ -303,13 +327,13 @@ class StoreDaemon {
   }
 
   void OnCatalog(const v1::Catalog& catalog) {
-    Duration confirm_period = kConfirmPeriodMax;
+    Duration confirm_period = kIdleGroupConfirmPeriodMax;
+    bool has_groups = false;
     for (const v1::VolumeRecord& volume : catalog.volumes()) {
       if (const auto policy = ParsePolicy(volume.retention()); policy && volume.removed_ns() == 0) {
         confirm_period = std::min(confirm_period, policy->continuous / 8);
       }
-      // A group can be restored only as far as its idlest disk.
-      if (!volume.group().empty()) confirm_period = {};
+      has_groups = has_groups || (!volume.group().empty() && volume.removed_ns() == 0);
       std::uint64_t& taken = volume_revisions_[volume.id()];
       if (taken == volume.revision()) continue;
       if (const Status done = TakeVolume(volume, ClusterId(catalog.cluster()))) {
@@ -319,6 +343,7 @@ class StoreDaemon {
       }
     }
     confirm_period_ = confirm_period;
+    has_groups_ = has_groups;
     NoteColleagues(catalog);
     changed_.notify_all();
   }
@@ -362,6 +387,7 @@ class StoreDaemon {
   std::unique_ptr<ManagerClient> manager_;
   std::atomic<ClusterId> cluster_;
   std::atomic<Duration> confirm_period_ = kConfirmPeriodMax;
+  std::atomic<bool> has_groups_ = false;
   std::map<std::uint64_t, std::uint64_t> volume_revisions_;  // Of the link's thread.
 
   std::mutex mutex_;

@@ -102,6 +102,30 @@ void TrimState(spb::Manifest& manifest) {
   state.mutable_sizes()->DeleteSubrange(0, gone);
 }
 
+// Another disk of the group may hold only the first showing of a time, so one that is left with the
+// second must go on refusing that time. The horizon is about to move to `time` in the run `target`.
+void NoteExpiringRepeats(spb::StreamState& state, int target, std::int64_t time) {
+  spb::Gap gap;
+  for (int old = 0; old <= target; ++old) {
+    const spb::Run& expiring = state.runs(old);
+    for (int kept = std::max(target, old + 1); kept < state.runs_size(); ++kept) {
+      const spb::Run& staying = state.runs(kept);
+      const std::int64_t from = std::max(expiring.from(), kept == target ? time : staying.from());
+      const std::int64_t to = std::min(old == target ? time - 1 : expiring.to(), staying.to());
+      if (from > to || FromMessage(expiring.first()) == FromMessage(staying.last())) continue;
+      spb::Stretch& shown = *gap.add_shown();
+      shown.set_from(from - 1);
+      shown.set_to(to + 1);
+    }
+  }
+  if (gap.shown().empty()) return;
+  gap.set_from(time);
+  gap.set_to(time);
+  // In front, since the last gap may be open.
+  *state.add_gaps() = std::move(gap);
+  for (int i = state.gaps_size() - 1; i > 0; --i) state.mutable_gaps()->SwapElements(i, i - 1);
+}
+
 // The agent that finds the gap cannot know why there is one.
 void NoteResumption(spb::Manifest& manifest) {
   const spb::StreamState& state = manifest.state();
@@ -242,6 +266,10 @@ Status AdvanceHorizon(spb::Manifest& manifest, const TableList& tables, const sp
       ARK_TRY(PinSlots(manifest, tables, *run, std::max(run->to() + 1, std::next(run)->from())));
     }
     ARK_TRY(PinSlots(manifest, tables, *target, to.time()));
+    if (!manifest.facts().group().empty()) {
+      NoteExpiringRepeats(*manifest.mutable_state(), static_cast<int>(target - runs.begin()),
+                          to.time());
+    }
     target->set_from(to.time());
     *target->mutable_first() = to.stamp();
     runs.erase(runs.begin(), target);

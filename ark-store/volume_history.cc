@@ -18,6 +18,8 @@ constexpr Duration kMergeRetryPeriod = 5s;
 // Ticks are saved ever more rarely while a volume is idle.
 constexpr Duration kTickSavePeriodMin = 1s;
 constexpr Duration kTickSavePeriodMax = 600s;
+// A group can be restored only as far as its idlest disk.
+constexpr Duration kGroupTickSavePeriodMax = 5s;
 
 std::string OriginOf(const HistoryKey& key, const spb::TableInfo& info) {
   return info.origin().empty() ? TableName(key, info.number()) : info.origin();
@@ -319,9 +321,10 @@ void VolumeHistory::Age() {
   const BootTime now = shelf_.clock().Now();
   manifest_.set_age(manifest_.age() + (now - std::exchange(aged_at_, now)).count());
   TakeSample(manifest_, state_);
+  const Duration longest =
+      manifest_.facts().group().empty() ? kTickSavePeriodMax : kGroupTickSavePeriodMax;
   // Either is tried again, and whatever makes it fail is reported by appends and merges.
-  if (now - ticks_saved_at_ >=
-      std::clamp((now - written_at_) / 4, kTickSavePeriodMin, kTickSavePeriodMax)) {
+  if (now - ticks_saved_at_ >= std::clamp((now - written_at_) / 4, kTickSavePeriodMin, longest)) {
     (void)SaveTicks();
   }
   if (unsettled_ || ShouldSaveAge(manifest_, state_, saved_age_)) (void)Commit(Draft());

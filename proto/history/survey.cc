@@ -150,10 +150,13 @@ void AddVolume(const SurveyedVolume& volume, Timeline& timeline, std::vector<Tim
       AddRuns(volume, history, held, doubtful);
       AddRepeats(history, repeats);
       for (const spb::Gap& gap : history.gaps()) {
+        // One that follows no point only carries the times whose first showing has expired.
+        if (!gap.has_after()) continue;
         gaps.push_back({WallTimeOf(gap.from()), WallTimeOf(gap.to()), gap.reason()});
       }
       for (const spb::Pin& pin : history.pins()) {
         if (IsParentPin(pin.snapshot()) || IsFalseStart(volume, FromMessage(pin.stamp()))) continue;
+        if (pin.snapshot().empty() && MayHaveMissed(history, WallTimeOf(pin.time()))) continue;
         pinned.emplace(std::pair(WallTimeOf(pin.time()), pin.snapshot()), pin.tier());
       }
       for (const spb::Hold& hold : history.holds()) {

@@ -158,6 +158,44 @@ TEST(Retention, ClockStepsAndOutagesExpireNothing) {
   }
 }
 
+TEST(Retention, AGroupsDiskRefusesARepeatedTimeWhoseFirstShowingHasExpired) {
+  for (const bool grouped : {false, true}) {
+    Rig rig;
+    if (grouped) rig.facts.group = "guest";
+    SetPolicy(rig, "continuous=20s,4s=20");
+    Work(rig, 20s);
+    const WallTime step = rig.clock.WallNow();
+    StepClock(rig, -15s);
+    Work(rig, 13s);
+    const std::string second = rig.disk;
+    const WallTime twice = rig.clock.WallNow() - 500ms;
+    ASSERT_LT(twice, step);
+    Work(rig, 15s);
+    rig.Restart(0, true);
+    if (grouped) {
+      EXPECT_TRUE(FailsWith(rig.Resolve(twice), ErrorCode::kOutOfRange, "has expired"));
+      const auto timeline = rig.client().GetTimeline("disk", {});
+      for (const TimeRange& range : timeline->ranges) EXPECT_GT(range.from, twice);
+      for (const TimelinePoint& point : timeline->points) EXPECT_TRUE(rig.Resolve(point.at));
+      ASSERT_OK(rig.client().CreateSnapshot(rig.facts, "held", twice, {}, 1));
+    }
+    EXPECT_TRUE(rig.Matches(grouped ? rig.Resolve("held") : rig.Resolve(twice), second));
+    EXPECT_TRUE(rig.Resolve(step + 1s));
+  }
+}
+
+TEST(Retention, AnIdleDiskOfAGroupLosesOnlySecondsInAPowerCut) {
+  Rig rig;
+  rig.facts.group = "guest";
+  SetPolicy(rig, "continuous=12h");
+  Work(rig, 1s);
+  for (int cut = 0; cut < 5; ++cut) {
+    rig.Idle(301s + cut * 1s);
+    rig.Restart(0, true);
+    EXPECT_TRUE(rig.Matches(rig.Resolve(rig.clock.WallNow() - 5s), rig.disk));
+  }
+}
+
 TEST(Retention, AHoldStopsMergingUntilReleased) {
   Rig rig(1, "continuous=2s");
   Work(rig, 1s);

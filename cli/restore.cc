@@ -51,6 +51,15 @@ class Restoration {
     ARK_ASSIGN(Instant instant, ResolveInstant(call_, *session_, wanted));
     group_ = instant.group;
     for (PointDescriptor& point : instant.disks) {
+      // A revert replaces volumes, and this disk has none.
+      if (new_name.empty() && instant.removed.contains(point.name)) {
+        Note(fmt::format(
+            "warning: the group's removed disk '{0}' is left out; bring it back with: "
+            "ark restore {0}@{1} {0}",
+            point.name,
+            wanted.kind == PointName::Kind::kSnapshot ? wanted.snapshot : FormatTime(point.time)));
+        continue;
+      }
       std::string name = group_ ? point.name : name_;
       if (group_ && name_ != source_) name = fmt::format("{}-{}", new_name, point.name);
       ARK_TRY(CheckName(name));

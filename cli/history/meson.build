@@ -1,5 +1,6 @@
 cli_sources += files(
   'against_live.cc',
+  'groups.cc',
   'policy.cc',
   'snapshots.cc',
   'store_admin.cc',

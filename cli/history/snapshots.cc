@@ -263,37 +263,4 @@ const CommandFamily kFamily(Section::kHistory, [] {
 });
 
 }  // namespace
-
-Result<std::map<std::string, Names>> ListGroups(ManagerClient& manager) {
-  ARK_ASSIGN(const v1::VolumeList list, manager.Call(manager_rpc::kListVolumes, {}));
-  std::map<std::string, Names> groups;
-  for (const v1::VolumeRecord& volume : list.volumes()) {
-    if (!volume.group().empty()) groups[volume.group()].push_back(volume.name());
-  }
-  return groups;
-}
-
-Result<Names> DisksOf(ManagerClient& manager, const std::string& name) {
-  if (FindVolume(manager, name)) return Names{name};
-  ARK_ASSIGN(auto groups, ListGroups(manager));
-  if (groups.contains(name)) return groups[name];
-  ARK_ASSIGN(const ClusterHistory history, LocateHistory(manager, ""));
-  return DisksOf(history.client, name);
-}
-
-Names DisksOf(const HistoryClient& stores, const std::string& name) {
-  // Whatever is asked next says why the stores do not answer.
-  Names members = stores.MembersOf(name).value_or(Names());
-  if (members.empty()) members.push_back(name);
-  return members;
-}
-
-void TellStores(ManagerClient& manager, const Names& disks) {
-  for (const std::string& disk : disks) {
-    if (const auto history = LocateHistory(manager, disk)) {
-      std::ignore = history->client.GetTimeline(disk, history->live);
-    }
-  }
-}
-
 }  // namespace ark

@@ -161,7 +161,8 @@ Status FolderTimeline(Invocation& call) {
   ARK_ASSIGN(const StoreFolders folders, OpenFolders(call));
   const HistoryClient stores = folders.History();
   std::vector<Timeline> disks;
-  for (const std::string& disk : DisksOf(stores, name)) {
+  ARK_ASSIGN(const std::vector<std::string> names, DisksOf(stores, name));
+  for (const std::string& disk : names) {
     ARK_ASSIGN(disks.emplace_back(), stores.GetTimeline(disk, std::nullopt));
   }
   const Timeline timeline = disks.front().name == name ? disks.front() : GroupTimeline(name, disks);
@@ -174,7 +175,9 @@ Status VerifyFolders(Invocation& call) {
   // Alone, a store has nothing to be mended from, and is left exactly as it is.
   ARK_ASSIGN(const StoreFolders folders, OpenFolders(call, call.store_dirs().size() > 1));
   std::vector<std::string> names{""};
-  if (call.Has("NAME")) names = DisksOf(folders.History(), call.Text("NAME"));
+  if (call.Has("NAME")) {
+    ARK_ASSIGN(names, DisksOf(folders.History(), call.Text("NAME")));
+  }
   ARK_TRY(VerifyStores(call, folders.ByAddress(), {}, names));
   // Intact folders are not yet a whole backup.
   ARK_ASSIGN(const std::vector<Timeline> timelines, folders.History().List());
@@ -190,7 +193,8 @@ Status VerifyFolders(Invocation& call) {
 Status ExportFromFolders(Invocation& call) {
   ARK_ASSIGN(const PointName name, CheckExport(call));
   ARK_ASSIGN(const StoreFolders folders, OpenFolders(call));
-  if (const auto disks = DisksOf(folders.History(), name.volume); disks.front() != name.volume) {
+  ARK_ASSIGN(const std::vector<std::string> disks, DisksOf(folders.History(), name.volume));
+  if (disks.front() != name.volume) {
     return Error(ErrorCode::kInvalid,
                  fmt::format("'{}' is a group; export each of {} at one time or snapshot from its "
                              "timeline",

@@ -6,8 +6,8 @@
 #include <set>
 
 #include "base/codec.h"
+#include "cli/history/groups.h"
 #include "proto/agent/socket.h"
-#include "proto/history/cluster_history.h"
 
 namespace ark {
 namespace {
@@ -21,27 +21,37 @@ Result<PointDescriptor> Ask(const Invocation& call, Reactor& reactor, const Poin
   return DecodePoint(AsBytes(reply));
 }
 
+// Adds the disks that the group had at the instant, and that have been removed since. One that no
+// longer has the point must not bar the way to the others.
+Status AddFormerDisks(const Invocation& call, Reactor& reactor, const Roster& roster,
+                      PointName point, Instant& instant) {
+  const WallTime time = instant.disks.front().time;
+  if (point.kind != PointName::Kind::kSnapshot)
+    point = {.kind = PointName::Kind::kTime, .time = time};
+  for (const VolumeFacts& disk : roster.former) {
+    if (time < disk.created || time > disk.removed || instant.removed.contains(disk.name)) continue;
+    point.volume = disk.name;
+    Result<PointDescriptor> found = Ask(call, reactor, point);
+    if (!found && !found.Is(ErrorCode::kNotFound) && !found.Is(ErrorCode::kOutOfRange)) {
+      return found.error();
+    }
+    if (found && found->time == time) {
+      instant.disks.push_back(std::move(*found));
+      instant.removed.insert(disk.name);
+    } else {
+      Note(fmt::format("warning: the group's removed disk '{}' is left out: {}", disk.name,
+                       found ? "its snapshot is of another moment" : found.error().message()));
+    }
+  }
+  std::ranges::sort(instant.disks, {}, &PointDescriptor::name);
+  return {};
+}
+
 }  // namespace
 
 Result<std::set<std::string>> MembersOf(ManagerClient& manager, const std::string& name) {
-  std::set<std::string> live;
-  std::set<std::string> removed;
-  const auto found = FindVolume(manager, name);
-  if (found) return live;
-  if (!found.Is(ErrorCode::kNotFound)) return found.error();
-  v1::ListVolumesRequest request;
-  request.set_include_removed(true);
-  ARK_ASSIGN(const v1::VolumeList list, manager.Call(manager_rpc::kListVolumes, request));
-  for (const v1::VolumeRecord& volume : list.volumes()) {
-    if (volume.group() == name) (volume.removed_ns() == 0 ? live : removed).insert(volume.name());
-  }
-  if (live.empty() && removed.empty()) {
-    // An adopted store may know it. If none answers, whatever is asked next says so.
-    ARK_ASSIGN(const ClusterHistory history, LocateHistory(manager, ""));
-    const auto stored = history.client.MembersOf(name);
-    if (stored) removed.insert(stored->begin(), stored->end());
-  }
-  return live.empty() ? removed : live;
+  ARK_ASSIGN(const Roster roster, FindGroup(manager, name));
+  return std::set<std::string>(roster.disks.begin(), roster.disks.end());
 }
 
 Error ExplainIfGroup(ManagerClient& manager, const std::string& name, const Error& failure) {
@@ -64,28 +74,31 @@ Result<PointName> GivenPastPoint(Invocation& call) {
 }
 
 Result<Instant> ResolveInstant(const Invocation& call, Session& session, const PointName& wanted) {
-  ARK_ASSIGN(std::set<std::string> members, MembersOf(session.manager(), wanted.volume));
-  Instant instant{.group = !members.empty()};
-  if (!instant.group) members.insert(wanted.volume);
-  WallTime earliest = WallTime::max();
-  for (const std::string& member : members) {
+  ARK_ASSIGN(Roster roster, FindGroup(session.manager(), wanted.volume));
+  Instant instant{.group = !roster.disks.empty()};
+  if (!instant.group) roster.disks.push_back(wanted.volume);
+  for (const std::string& member : roster.disks) {
     PointName point = wanted;
     point.volume = member;
     ARK_ASSIGN(instant.disks.emplace_back(), Ask(call, session.reactor(), point));
-    earliest = std::min(earliest, instant.disks.back().time);
   }
-  // Each disk has a latest point of its own, and the group's is the earliest of them.
-  for (PointDescriptor& disk : instant.disks) {
-    if (disk.time == earliest || wanted.kind == PointName::Kind::kTime) continue;
+  const auto [first, last] = std::ranges::minmax_element(instant.disks, {}, &PointDescriptor::time);
+  const WallTime earliest = first->time;
+  if (earliest != last->time && wanted.kind != PointName::Kind::kTime) {
     if (wanted.kind == PointName::Kind::kSnapshot) {
       return Error(ErrorCode::kInvalid,
                    fmt::format("the disks of '{0}' each have a snapshot '{1}', but of different "
                                "moments; see 'ark snapshot ls {0}'",
                                wanted.volume, wanted.snapshot));
     }
-    const PointName point{.volume = disk.name, .kind = PointName::Kind::kTime, .time = earliest};
-    ARK_ASSIGN(disk, Ask(call, session.reactor(), point));
+    // Each disk has a latest point of its own, and the group's is the earliest of them. That disk
+    // is asked again too: it may be the only one to know that the clock showed the time twice.
+    for (PointDescriptor& disk : instant.disks) {
+      const PointName point{.volume = disk.name, .kind = PointName::Kind::kTime, .time = earliest};
+      ARK_ASSIGN(disk, Ask(call, session.reactor(), point));
+    }
   }
+  ARK_TRY(AddFormerDisks(call, session.reactor(), roster, wanted, instant));
   return instant;
 }
 

@@ -23,6 +23,7 @@ Result<PointName> GivenPastPoint(Invocation& call);
 struct Instant {
   bool group = false;
   std::vector<PointDescriptor> disks{};  // At least one, by name.
+  std::set<std::string> removed{};       // Those of them that the group has lost since.
 };
 
 Result<Instant> ResolveInstant(const Invocation& call, Session& session, const PointName& wanted);

@@ -8,6 +8,7 @@
 
 #include "base/text/times.h"
 #include "proto/history/copies.h"
+#include "proto/history/roster.h"
 #include "proto/history/store_client.h"
 #include "proto/history/survey.h"
 
@@ -115,9 +116,10 @@ Result<PointDescriptor> ResolveTime(const Survey& survey, WallTime time) {
   for (const HistoryCopy* copy : CopiesOf(survey.volumes)) {
     if (!copy->history.readings().empty() && MayHaveMissed(copy->history, time)) {
       return RefuseTime(TimelineOf(survey.volumes), time)
-          .While(fmt::format("the clock may have shown {} twice, once in a gap ('ark snapshot "
-                             "create --at WHEN --reading 1' names the other moment)",
-                             FormatTime(time)));
+          .While(fmt::format(
+              "the clock may have shown {} twice, once in a gap or in what has "
+              "expired ('ark snapshot create --at WHEN --reading 1' names the other moment)",
+              FormatTime(time)));
     }
     if (copy->history.damage().empty()) continue;
     return Error(
@@ -201,31 +203,24 @@ Result<Survey> HistoryClient::Ask(const spb::QueryRequest& query) const {
 
 Result<std::map<std::string, std::vector<std::string>>> HistoryClient::Groups() const {
   ARK_ASSIGN(const Survey survey, Ask({}));
-  struct Members {
-    std::uint64_t cluster = 0;
-    std::set<std::string> live{};
-    std::set<std::string> removed{};
-  };
-  std::map<std::string, Members> found;
-  for (auto volume = survey.volumes.rbegin(); volume != survey.volumes.rend(); ++volume) {
-    const spb::Facts& facts = volume->facts;
-    if (facts.group().empty() || facts.staged()) continue;
-    Members& members = found.try_emplace(facts.group(), Members{facts.cluster()}).first->second;
-    if (members.cluster != facts.cluster()) continue;
-    (facts.removed() == 0 ? members.live : members.removed).insert(facts.name());
+  const std::vector<VolumeFacts> volumes = FactsIn(survey);
+  std::set<std::string> names;
+  for (const VolumeFacts& volume : volumes) {
+    if (!volume.group.empty()) names.insert(volume.group);
   }
   std::map<std::string, std::vector<std::string>> groups;
-  for (const auto& [group, members] : found) {
-    const std::set<std::string>& names = members.live.empty() ? members.removed : members.live;
-    groups[group].assign(names.begin(), names.end());
+  for (const std::string& name : names) {
+    Roster roster = RosterOf(name, volumes);
+    if (!roster.disks.empty()) groups[name] = std::move(roster.disks);
   }
   return groups;
 }
 
 Result<std::vector<std::string>> HistoryClient::MembersOf(const std::string& name) const {
-  if (Ask(QueryFor(name, {}))) return std::vector<std::string>();
-  ARK_ASSIGN(auto groups, Groups());
-  return groups[name];
+  ARK_ASSIGN(const Survey survey, Ask({}));
+  const Roster roster = RosterOf(name, FactsIn(survey));
+  ARK_TRY(CheckNotReused(name, roster));
+  return roster.disks;
 }
 
 Result<std::vector<Timeline>> HistoryClient::List() const {

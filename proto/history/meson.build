@@ -39,6 +39,7 @@ history_dep = declare_dependency(
     'history.cc',
     'keeping.cc',
     'parents.cc',
+    'roster.cc',
     'store_client.cc',
     'survey.cc',
     dependencies: history_needs,

@@ -48,6 +48,14 @@ Status PinThisThread(unsigned cpu) {
   CPU_ZERO(&set);
   CPU_SET(cpu, &set);
   if (sched_setaffinity(0, sizeof set, &set) == 0) return {};
+  if (errno == EPERM) {
+    // A thread needs no privilege to move itself, so this is a seccomp filter or the like.
+    return Error(ErrorCode::kDenied,
+                 fmt::format("a sandbox forbids pinning to CPU {}, as QEMU's resourcecontrol=deny "
+                             "does under libvirt; give no CPUs, and pin the threads from outside "
+                             "with 'taskset -pc'",
+                             cpu));
+  }
   if (errno != EINVAL) return Error::FromErrno(errno, fmt::format("pinning to CPU {}", cpu));
   return Error(ErrorCode::kInvalid,
                fmt::format("CPU {} does not exist, is offline, or is outside this process's "

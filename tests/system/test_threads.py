@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from guest import BARE, Machine
 from harness import BUILD_DIR, MIB, ROOT, assert_same_bytes, listeners, run, wait_until
 from probes import PROGRAMS, Program, counting, create_volumes, status_of, threads_of
 
@@ -17,9 +18,13 @@ def cpus_of(pid, name):
     return [status_of(pid, thread)["Cpus_allowed_list"] for thread in threads_of(pid, name)]
 
 
-def switches(pid, thread):
-    status = status_of(pid, thread)
-    return int(status["voluntary_ctxt_switches"]) + int(status["nonvoluntary_ctxt_switches"])
+def cpu_ns(pid, thread):
+    return int(Path(f"/proc/{pid}/task/{thread}/schedstat").read_text().split()[0])
+
+
+def sleeps(pid, thread):
+    """No measure of work: a busy server thread polls, and may never sleep."""
+    return int(status_of(pid, thread)["voluntary_ctxt_switches"])
 
 
 def test_libark_starts_no_thread_unless_asked_and_then_uses_each(shared):
@@ -28,9 +33,12 @@ def test_libark_starts_no_thread_unless_asked_and_then_uses_each(shared):
         load("write", 8, 100, 0, 8192)
         assert threads_of(load.pid) == [load.pid]
     with Program(shared, PROGRAMS / "load", name, 3) as load:
-        load("write", 1, 600, 0, 8192)
+        load("write", 8, 100, 0, 8192)
         threads = threads_of(load.pid, "ark-transmit")
-        assert len(threads) == 3 and all(switches(load.pid, each) > 20 for each in threads)
+        before = [cpu_ns(load.pid, each) for each in threads]
+        load("write", 1, 600, 0, 8192)
+        spent = [cpu_ns(load.pid, each) - start for each, start in zip(threads, before)]
+        assert len(threads) == 3 and min(spent) > sum(spent) / 50
         for thread in threads:
             assert int(status_of(load.pid, thread)["SigBlk"], 16) >> (signal.SIGTERM - 1) & 1
 
@@ -74,6 +82,16 @@ def test_qemu_pins_its_transmission_threads(shared):
 def test_bad_transmission_settings_are_refused(shared, options, saying):
     shared.fails("exec", "qemu-img", "info", "--image-opts", f"driver=ark,volume=any,{options}",
                  saying=saying)
+
+
+def test_a_sandbox_that_forbids_pinning_is_named(shared):
+    drive = f"file=ark://{shared.create()},format=raw,if=none,file.transmit-threads=1"
+    sandboxed = *BARE, "-sandbox", "on,resourcecontrol=deny"
+    shared.fails("exec", *sandboxed, "-drive", f"{drive},file.transmit-cpus={CPUS[0]}",
+                 saying="a sandbox forbids pinning.*from outside")
+    machine = Machine(shared, "-drive", drive, program=sandboxed)
+    wait_until(lambda: threads_of(machine.process.pid, "ark-transmit"), "the thread")
+    assert machine.quit() == ""
 
 
 def run_queues(cluster, program, transmit_threads, **variables):
@@ -121,7 +139,7 @@ def test_two_threads_of_a_server_share_nothing(make_cluster, scratch):
 
     def activity(thread):
         spent = counts(pid, [thread])
-        return switches(pid, thread), spent["locks"], spent["allocations"]
+        return cpu_ns(pid, thread), sleeps(pid, thread), spent["locks"], spent["allocations"]
 
     served, requests = set(), 1000
     with Program(cluster, PROGRAMS / "load", cluster.create("64M"), 0) as load:
@@ -135,8 +153,9 @@ def test_two_threads_of_a_server_share_nothing(make_cluster, scratch):
             )
             print(shard, idle, busy)
             # The thread that lacks the shard is not even woken, and the other locks nothing.
-            by_the_clock = 50 + 150 * (time.monotonic() - began)
-            assert busy[0] >= requests / 2 and max(idle[:3] + busy[1:3]) < by_the_clock
+            seconds = time.monotonic() - began
+            assert idle[1] < requests / 4 + 300 * seconds
+            assert max(idle[2:4] + busy[2:4]) < 50 + 150 * seconds
             served.add(busy[-1])
             if len(served) == 2:
                 break

@@ -86,12 +86,14 @@ class Diagnosis {
     if (facts.full) {
       Add(v1::HEALTH_DEGRADED, "full",
           who + " is full; writes that need space on it fail, and QEMU pauses their guests",
-          "remove or trim volumes, or add a device with `ark device add`");
+          "remove or trim volumes, add a device with `ark device add`, or raise its server's "
+          "memory limit if it has one");
     } else if (facts.nearly_full) {
       Add(v1::HEALTH_OK, "nearly-full",
           fmt::format("{} is nearly full: {} of {}", who, FormatSize(facts.used),
                       FormatSize(facts.capacity)),
-          "add a device with `ark device add`, or remove volumes");
+          "add a device with `ark device add`, remove volumes, or raise its server's memory limit "
+          "if it has one");
     }
     if (facts.mended > 0) {
       Add(v1::HEALTH_OK, "rot-mended",

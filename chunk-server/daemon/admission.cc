@@ -17,6 +17,9 @@ constexpr std::uint64_t kRequestOverheadBytes = 6 * kKiB;
 // Reading ahead saves system calls, but a connection that must then wait keeps what it has read.
 constexpr std::size_t kReadAheadBytes = 64 * kKiB;
 constexpr std::size_t kKeepingMax = 8;
+// This part of the guests' allowance is kept for small requests that find the rest taken.
+constexpr std::uint64_t kReserveDivisor = 6;
+constexpr std::uint64_t kSmallRequestBytes = 64 * kKiB;
 // A stream does not tell when it has drained.
 constexpr Duration kDrainCheckPeriod = 1ms;
 // Counted in checks, so that a server that was itself frozen blames nobody. With the period above,
@@ -71,7 +74,9 @@ struct Admission::Shared {
   struct Waiter : Linked {};
   struct Allowance {
     bool HasRoomFor(std::uint64_t bytes) const { return held == 0 || held + bytes <= limit; }
+    bool IsOpenTo(std::uint64_t bytes) const { return line.empty() && HasRoomFor(bytes); }
 
+    std::size_t number;
     std::uint64_t limit;
     std::uint64_t held = 0;
     List<Waiter> line{};  // Of gates.
@@ -83,13 +88,18 @@ struct Admission::Shared {
     if (header.op < Op::kRead || header.op > Op::kListShards) return peers;
     return header.op == Op::kWriteIfAbsent && header.writer_epoch == WriterEpoch() ? fills : guests;
   }
+  bool AnyWaits() const;
   void LetIn();
   void Check();
 
   Loop& loop;
   Allowance guests;
+  Allowance reserve;
   Allowance peers;
   Allowance fills;
+  const std::array<Allowance*, 4> all{&guests, &reserve, &peers, &fills};
+  // Gates that wait for their own requests to end. In a line, they would hold up the others.
+  List<Waiter> over_share;
   std::size_t connections_max;
   Buffer read_ahead = Buffer::Allocate(kReadAheadBytes);
   std::size_t keeping = 0;  // Gates that keep a copy of part of that.
@@ -138,12 +148,19 @@ class Admission::Gate final : public Stream, private Stream::Receiver, public Sh
     return true;
   }
 
+  void RetryIfOverShare() {
+    if (!over_share_ || !is_linked()) return;
+    unlink();
+    if (EnterOrWait()) resume_.Schedule();
+  }
+
   // Gives back the room of the replies that have left.
   void Release() {
     const std::uint64_t left = queued_bytes_ - unsent_bytes();
-    std::erase_if(claims_, [left](const Claim& claim) {
+    std::erase_if(claims_, [this, left](const Claim& claim) {
       if (claim.reply_end > left) return false;
       claim.allowance->held -= claim.bytes;
+      held_[claim.allowance->number] -= claim.bytes;
       return true;
     });
   }
@@ -236,21 +253,40 @@ class Admission::Gate final : public Stream, private Stream::Receiver, public Sh
         DropKept();
         return true;
       }
-      Ask();
+      if (!EnterOrWait()) shared_.let_in.Schedule();
     }
     return false;
   }
 
-  void Ask() {
-    Shared::Allowance& allowance = shared_.For(in_.header);
-    if (allowance.line.empty() && allowance.HasRoomFor(CostOf(in_.header))) return Enter(allowance);
-    allowance.line.push_back(*this);
-    shared_.let_in.Schedule();
+  // Requests can wait long, on a dead replica for one, so no caller may hold more than half.
+  bool IsWithinShare(const Shared::Allowance& allowance, std::uint64_t cost) const {
+    const std::uint64_t held = held_[allowance.number];
+    return held == 0 || held + cost <= allowance.limit / 2;
+  }
+
+  // Returns whether it entered.
+  bool EnterOrWait() {
+    const std::uint64_t cost = CostOf(in_.header);
+    const bool small =
+        std::max<std::uint64_t>(in_.header.length, in_.header.data_bytes) <= kSmallRequestBytes;
+    Shared::Allowance* allowance = &shared_.For(in_.header);
+    if (allowance == &shared_.guests && small && IsWithinShare(*allowance, cost) &&
+        !allowance->IsOpenTo(cost)) {
+      allowance = &shared_.reserve;
+    }
+    over_share_ = !IsWithinShare(*allowance, cost);
+    if (!over_share_ && allowance->IsOpenTo(cost)) {
+      Enter(*allowance);
+      return true;
+    }
+    (over_share_ ? shared_.over_share : allowance->line).push_back(*this);
+    return false;
   }
 
   void Enter(Shared::Allowance& allowance) {
     claims_.push_back({in_.header.request_id, &allowance, CostOf(in_.header)});
     allowance.held += claims_.back().bytes;
+    held_[allowance.number] += claims_.back().bytes;
     if (unsent_bytes() == 0) stuck_checks_ = 0;
     admitted_header_ = BytesOf(in_.header);
     in_.BeginBody();
@@ -291,6 +327,8 @@ class Admission::Gate final : public Stream, private Stream::Receiver, public Sh
   Bytes unread_;
   Buffer kept_;  // Holds that while the gate waits.
   std::vector<Claim> claims_;
+  std::array<std::uint64_t, 4> held_{};  // Their sum, for each allowance.
+  bool over_share_ = false;              // Why it waits, if it does.
   std::uint64_t received_bytes_ = 0;
   std::uint64_t queued_bytes_ = 0;
   std::uint64_t moved_at_check_ = 0;
@@ -300,22 +338,29 @@ class Admission::Gate final : public Stream, private Stream::Receiver, public Sh
 
 Admission::Shared::Shared(Loop& its_loop, const Allowances& allowances)
     : loop(its_loop),
-      guests{allowances.guest_bytes},
-      peers{allowances.peer_bytes},
-      fills{allowances.fill_bytes},
+      guests{0, allowances.guest_bytes - allowances.guest_bytes / kReserveDivisor},
+      reserve{1, allowances.guest_bytes / kReserveDivisor},
+      peers{2, allowances.peer_bytes},
+      fills{3, allowances.fill_bytes},
       connections_max(allowances.connections),
       let_in(its_loop, [this] { LetIn(); }),
       check(its_loop, [this] { Check(); }) {}
 
+bool Admission::Shared::AnyWaits() const {
+  return !over_share.empty() ||
+         std::ranges::any_of(all, [](const Allowance* each) { return !each->line.empty(); });
+}
+
 void Admission::Shared::LetIn() {
-  if (guests.line.empty() && peers.line.empty() && fills.line.empty()) return;
+  if (!AnyWaits()) return;
   for (Gate* gate : gates) gate->Release();
-  for (Allowance* allowance : {&guests, &peers, &fills}) {
+  for (Gate* gate : gates) gate->RetryIfOverShare();
+  for (Allowance* allowance : all) {
     while (!allowance->line.empty() &&
            static_cast<Gate&>(allowance->line.front()).TryEnter(*allowance)) {
     }
-    if (!allowance->line.empty() && !check.running()) check.Start(kDrainCheckPeriod);
   }
+  if (AnyWaits() && !check.running()) check.Start(kDrainCheckPeriod);
 }
 
 void Admission::Shared::Check() {

@@ -50,15 +50,19 @@ Status CheckMemoryLimit(std::uint64_t limit, std::uint64_t threads) {
 MemoryPlan PlanMemory(std::uint64_t limit, std::uint64_t threads, std::uint64_t share_bytes) {
   const std::uint64_t own = (limit - kProcessBytes) / threads;
   const std::uint64_t full_index = std::max(share_bytes / kShareBytesPerIndexByte, kIndexBytesMin);
-  const std::uint64_t multiple = std::clamp<std::uint64_t>(
-      (own - std::min(own, full_index)) / kWorkingBytesMin, 1, kWorkingMultipleMax);
-  return {.index_bytes = own - multiple * kWorkingBytesMin,
-          .idle_buffer_bytes = multiple * 6 * kMiB,
-          .settling_copies = multiple * 4,
-          .requests = {.guest_bytes = multiple * 6 * kMiB,
-                       .peer_bytes = multiple * 6 * kMiB,
-                       .fill_bytes = multiple * 3 * kMiB,
-                       .connections = multiple * 256}};
+  // Only half of what is spare, and not in steps: a higher limit must never shrink the index, or a
+  // server could not start with the data that it has.
+  const std::uint64_t spare = own - std::min(own, full_index);
+  const std::uint64_t working =
+      std::clamp(spare / 2, kWorkingBytesMin, kWorkingMultipleMax * kWorkingBytesMin);
+  const auto scaled = [working](std::uint64_t least) { return least * working / kWorkingBytesMin; };
+  return {.index_bytes = own - working,
+          .idle_buffer_bytes = scaled(6 * kMiB),
+          .settling_copies = scaled(4),
+          .requests = {.guest_bytes = scaled(6 * kMiB),
+                       .peer_bytes = scaled(6 * kMiB),
+                       .fill_bytes = scaled(3 * kMiB),
+                       .connections = scaled(256)}};
 }
 
 }  // namespace ark

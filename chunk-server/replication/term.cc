@@ -163,7 +163,9 @@ Task<Status> Term::CheckSpace(const Mutation& mutation) {
   ARK_CO_TRY(co_await Confirm());
   if (added <= LeastFreeBytes()) co_return {};
   context.on_news();
-  co_return Error(ErrorCode::kNoSpace, "the pool is full; remove a volume or add a device");
+  co_return Error(ErrorCode::kNoSpace,
+                  "the pool is full; remove a volume, add a device, or raise the chunk servers' "
+                  "memory limit if they have one");
 }
 
 RangeLock::Hold Term::Lock(ShardKey shard, BlockRange blocks, RangeLock::Mode mode) {

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import time
 from pathlib import Path
@@ -160,7 +161,8 @@ def test_at_its_memory_limit_a_server_is_full_and_loses_nothing(make_cluster):
     # One block in each shard takes little of the device, and much memory.
     sparse = "--bs=4k", "--rw=write:1020k", "--iodepth=8", "--verify=pattern", "--verify_pattern=%o"
     refused = fio(cluster, name, *sparse, "--do_verify=0", check=False)
-    assert "the pool is full" in refused.stdout + refused.stderr
+    assert re.search("the pool is full.*memory limit", refused.stdout + refused.stderr)
+    wait_until(lambda: "memory limit" in str(cluster.status()["problems"]), "the advice")
     held = cluster.json("info", name)["allocated"]
     assert 12 * MIB < held < 32 * MIB
     assert_inside(cluster, 60 * MIB)

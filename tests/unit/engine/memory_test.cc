@@ -80,6 +80,26 @@ TEST(IndexMemory, AtItsLimitAnEngineIsFullButStillOverwritesAndFrees) {
   EXPECT_EQ(rig.engine->capacity_bytes(), 10 * kMiB);
 }
 
+TEST(MemoryPlan, AHigherLimitShrinksNothingAndIsNeverExceeded) {
+  for (const std::uint64_t threads : {1U, 3U}) {
+    for (const std::uint64_t share : {256 * kMiB, 64 * kGiB, 4096 * kGiB}) {
+      MemoryPlan last;
+      for (std::uint64_t limit = 57 * kMiB; limit < 64 * kGiB; limit += limit / 500) {
+        if (!CheckMemoryLimit(limit, threads)) continue;
+        const MemoryPlan plan = PlanMemory(limit, threads, share);
+        const Allowances& requests = plan.requests;
+        ASSERT_GE(plan.index_bytes, std::max(last.index_bytes, kMiB)) << limit;
+        ASSERT_GE(requests.guest_bytes, last.requests.guest_bytes) << limit;
+        ASSERT_LT(plan.index_bytes + plan.idle_buffer_bytes + plan.settling_copies * kMiB +
+                      requests.guest_bytes + requests.peer_bytes + requests.fill_bytes,
+                  limit / threads);
+        last = plan;
+      }
+      EXPECT_EQ(last.requests.guest_bytes, 96 * kMiB);
+    }
+  }
+}
+
 // What lies between a caller and the server's stream.
 struct Wire {
   std::vector<std::byte> incoming;
@@ -188,10 +208,34 @@ TEST_F(AdmissionTest, ConnectionsTakeTurnsInsideTheAllowanceAndGetEveryByte) {
 }
 
 TEST_F(AdmissionTest, WaitingGuestsAndFillsHoldUpNeitherPeersNorEachOther) {
-  EXPECT_EQ(Connect(Op::kWriteIfAbsent, kMiB, 5).frames.size(), 2U);
-  EXPECT_EQ(Connect(Op::kWrite, kMiB, 5).frames.size(), 2U);
+  for (const Op op : {Op::kWriteIfAbsent, Op::kWrite}) {
+    for (const std::size_t admitted : {1U, 1U, 0U}) {
+      EXPECT_EQ(Connect(op, kMiB, 5).frames.size(), admitted);
+    }
+  }
   EXPECT_EQ(Connect(Op::kPing, 0, 1).frames.size(), 1U);
-  EXPECT_EQ(Connect(Op::kReplicate, kMiB, 5).frames.size(), 2U);
+  EXPECT_EQ(Connect(Op::kReplicate, kMiB, 5).frames.size(), 1U);
+}
+
+TEST_F(AdmissionTest, AGuestWhoseRequestsNeverEndLeavesHalfToTheOthers) {
+  const Served& stuck = Connect(Op::kWrite, 4096, 500);
+  EXPECT_EQ(stuck.frames.size(), 127U);
+  Served& other = Connect(Op::kRead, kMiB, 5);
+  for (int round = 0; round < 5; ++round) {
+    other.Answer();
+    loop.RunReady();
+  }
+  EXPECT_EQ(other.answered, 5U);
+}
+
+TEST_F(AdmissionTest, SmallRequestsPassWhileLargeOnesHoldAndAwaitTheAllowance) {
+  for (int guest = 0; guest < 4; ++guest) Connect(Op::kWrite, kMiB, 3);
+  Served& small = Connect(Op::kRead, 64 * kKiB, 30);
+  for (int round = 0; round < 10; ++round) {
+    small.Answer();
+    loop.RunReady();
+  }
+  EXPECT_EQ(small.answered, 30U);
 }
 
 TEST_F(AdmissionTest, FrozenCallersAreDisconnectedOnlyWhenOthersWait) {

@@ -9,7 +9,7 @@ test(
     'memory_test.cc',
     'model_test.cc',
     'uring_test.cc',
-    dependencies: [test_dep, fakes_dep, device_dep],
+    dependencies: [test_dep, fakes_dep, device_dep, tuning_dep],
     link_args: '-Wl,--wrap=_Znwm,--wrap=_Znam,--wrap=aligned_alloc',
   ),
   suite: 'unit',

@@ -1,10 +1,15 @@
 #include "agent/agent.h"
 
+#include <fcntl.h>
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <cstdlib>
+#include <fstream>
 #include <future>
+#include <random>
 #include <tuple>
 
 #include "agent/agent.pb.h"
@@ -28,6 +33,22 @@ constexpr Duration kLookupLimit = 700ms;
   std::_Exit(EXIT_FAILURE);
 }
 
+// By this the manager knows the folder again after a move.
+Result<std::string> FolderId(const std::string& folder) {
+  constexpr std::size_t kDigits = 16;
+  const std::string path = folder + "/id";
+  std::string id;
+  std::ifstream(path) >> id;
+  if (id.size() == kDigits) return id;
+  std::random_device random;
+  id = fmt::format("{:08x}{:08x}", random(), random());
+  const Fd file(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600));
+  if (!file.valid() || write(file.get(), id.data(), kDigits) < 0 || fsync(file.get()) != 0) {
+    return Error::FromErrno(errno, "writing " + path);
+  }
+  return id;
+}
+
 }  // namespace
 
 Agent::Agent(Host& host, std::string origin)
@@ -46,6 +67,8 @@ Agent::Agent(Host& host, std::string origin)
 }
 
 Status Agent::Listen(const std::string& address) {
+  ARK_ASSIGN(const std::string folder_id, FolderId(host_.budget.spool_folder));
+  origin_ += '\n' + folder_id;
   ARK_ASSIGN(filler_, Filler::Start(host_.manager, host_.name));
   server_ = RpcServer::Create();
   server_->AddUnary<v1::agent::SyncRequest>(

@@ -22,11 +22,56 @@ constexpr Duration kProbeWait = 1500ms;
 constexpr std::size_t kJobsMax = 4096;
 constexpr std::size_t kAgentsMax = 65536;
 constexpr std::size_t kAgentNameBytesMax = 255;
+constexpr std::size_t kAgentOriginBytesMax = 8 * kKiB;
 // Well within etcd's default quota of 2 GiB.
 constexpr std::size_t kCompactAfterBytes = 16 * kMiB;
 
 bool Lists(const v1::AgentHeartbeat& heartbeat, const v1::WriterHolder& holder) {
   return std::ranges::count(heartbeat.attachments(), holder.attachment()) > 0;
+}
+
+// An agent's origin is its folder and machine in words, and on a last line that folder's random id.
+struct Origin {
+  explicit Origin(const v1::AgentHeartbeat& heartbeat)
+      : place(heartbeat.origin().substr(0, heartbeat.origin().rfind('\n'))),
+        folder_id(heartbeat.origin().substr(place.size())),
+        ip(heartbeat.address().substr(0, heartbeat.address().rfind(':'))) {}
+
+  std::string place;
+  std::string folder_id;
+  std::string ip;
+};
+
+// Keeps a name for the agent that has it, running or not. Asked about that one's writers, a
+// namesake would call them dead.
+Status CheckClaim(const v1::AgentHeartbeat& heartbeat, const Presence<v1::AgentHeartbeat>& agent,
+                  const Records& records) {
+  const std::string& name = heartbeat.agent();
+  const auto recorded = records.agents.find(name);
+  if (!agent.up && (recorded == records.agents.end() || recorded->second.origin().empty())) {
+    return {};
+  }
+  const Origin owner(agent.up ? *agent.heartbeat : recorded->second);
+  const Origin claimant(heartbeat);
+  // Even with another id: the folder was lost and made again.
+  if (claimant.place == owner.place) return {};
+  if (agent.up) {
+    return Error(ErrorCode::kDenied,
+                 fmt::format("an agent named {} is already running, in {}; give this host "
+                             "another name",
+                             Quote(name), owner.place));
+  }
+  if (claimant.folder_id.empty() || claimant.folder_id != owner.folder_id) {
+    return Error(ErrorCode::kDenied,
+                 fmt::format("the name {} belongs to the agent in {}; give this host another name, "
+                             "or if that one is gone for good run 'ark node rm {}'",
+                             Quote(name), owner.place, name));
+  }
+  // The folder has moved, or its host was renamed. At another address it may be a copy instead, so
+  // the original gets as long to speak up as its writers are trusted without it.
+  if (claimant.ip == owner.ip || !agent.presumed_alive) return {};
+  return Error(ErrorCode::kBehind,
+               fmt::format("agent {} may still be running in {}", Quote(name), owner.place));
 }
 
 // Returns whether the catalog changes.
@@ -70,7 +115,7 @@ Leader::Leader(Loop& loop, KeyValueStore& store, const ManagerOptions& options,
         upkeep_due_ = true;
         has_work_.WakeAll();
       }) {
-  for (const std::string& agent : records_.agents) agents_[agent].heard = Now();
+  for (const auto& [name, claim] : records_.agents) agents_[name].heard = Now();
   if (records_.head_modified != 0) Publish();
   tick_.Start(kTickInterval);
   tasks_.Spawn(Work());
@@ -268,20 +313,15 @@ void Leader::ConnectionLost(ServerId server, std::uint64_t incarnation) {
 Status Leader::Report(const v1::AgentHeartbeat& heartbeat) {
   const std::string& name = heartbeat.agent();
   if (name.empty() || name.size() > kAgentNameBytesMax ||
+      heartbeat.origin().size() + heartbeat.address().size() > kAgentOriginBytesMax ||
       (agents_.size() >= kAgentsMax && !agents_.contains(name))) {
     return Error(ErrorCode::kInvalid, fmt::format("cannot admit an agent named {}", Quote(name)));
   }
   auto& agent = agents_[name];
-  // Asked about the other's writers, it would call them dead.
-  if (agent.up && agent.heartbeat->origin() != heartbeat.origin()) {
-    return Error(ErrorCode::kDenied,
-                 fmt::format("an agent named {} is already running, in {}; give this host "
-                             "another name",
-                             Quote(name), agent.heartbeat->origin()));
-  }
+  ARK_TRY(CheckClaim(heartbeat, agent, records_));
   const bool moved = agent.heartbeat && agent.heartbeat->address() != heartbeat.address();
   if (Hear(agent, heartbeat, Now()) || moved) on_change_();
-  if (!records_.agents.contains(name)) RequestUpkeep();
+  if (!records_.Knows(heartbeat)) RequestUpkeep();
   agent_heard_.WakeAll();
   return {};
 }

@@ -91,7 +91,7 @@ Status Records::Apply(std::string_view key, std::string_view value) {
     Index(std::move(volume));
   } else if (kind == "agents") {
     agents.erase(std::string(name));
-    if (!value.empty()) agents.emplace(name);
+    if (!value.empty()) return DecodeValue(key, value, agents[std::string(name)]);
   } else if (kind == "replies") {
     v1::ReplyRecord reply;
     ARK_TRY(DecodeValue(key, value, reply));
@@ -166,6 +166,11 @@ Result<v1::DeviceRecord> Records::FindDevice(const std::string& text) const {
                fmt::format("device {} does not exist; see `ark device ls`", Quote(text)));
 }
 
+bool Records::Knows(const v1::AgentHeartbeat& heartbeat) const {
+  const auto found = agents.find(heartbeat.agent());
+  return found != agents.end() && found->second.origin() == heartbeat.origin();
+}
+
 const std::string* Records::FindReply(std::uint64_t request_id) const {
   const auto found = replies_.find(request_id);
   return found == replies_.end() ? nullptr : &found->second;
@@ -195,8 +200,11 @@ void Change::Put(v1::VolumeRecord& volume) {
   writes_[Key("volumes", volume.id())] = EncodeValue(volume);
 }
 
-void Change::PutAgent(const std::string& name) {
-  writes_[Key("agents", name)] = EncodeValue(v1::Nothing());
+void Change::PutAgent(const v1::AgentHeartbeat& heartbeat) {
+  v1::AgentHeartbeat claim;
+  claim.set_origin(heartbeat.origin());
+  claim.set_address(heartbeat.address());
+  writes_[Key("agents", heartbeat.agent())] = EncodeValue(claim);
 }
 
 void Change::PutReply(std::uint64_t request_id, std::string response) {

@@ -37,6 +37,8 @@ class Records {
   const v1::PoolRecord* FindPool(const std::string& name) const;
   // By id, name or HOST:PATH.
   Result<v1::DeviceRecord> FindDevice(const std::string& text) const;
+  // Whether this agent's name is recorded with its origin.
+  bool Knows(const v1::AgentHeartbeat& heartbeat) const;
   // The answer that was given to this request, if it has been carried out lately.
   const std::string* FindReply(std::uint64_t request_id) const;
 
@@ -48,7 +50,8 @@ class Records {
   std::map<std::uint32_t, v1::PoolRecord> pools;
   std::map<std::uint32_t, v1::StoreRecord> stores;
   std::map<std::uint64_t, v1::VolumeRecord> volumes;
-  std::set<std::string> agents;
+  // Only the origin and the address with which each name was last claimed.
+  std::map<std::string, v1::AgentHeartbeat> agents;
   std::set<ServerId> removed_servers;
   // Of the volumes that are not removed.
   std::map<std::string, std::uint64_t> volume_ids;
@@ -74,7 +77,7 @@ class Change {
   void Put(const v1::StoreRecord& store);
   // Sets its revision.
   void Put(v1::VolumeRecord& volume);
-  void PutAgent(const std::string& name);
+  void PutAgent(const v1::AgentHeartbeat& heartbeat);
   void PutReply(std::uint64_t request_id, std::string response);
   void ErasePool(std::uint32_t id);
   void EraseAgent(const std::string& name);

@@ -166,7 +166,9 @@ void Upkeep::Plan(const Leader& leader, Change& change) {
 
   TidyVolumes(leader, change);
   for (const auto& [name, agent] : leader.agents()) {
-    if (agent.up && !records.agents.contains(name) && !change.full()) change.PutAgent(name);
+    if (agent.up && !records.Knows(*agent.heartbeat) && !change.full()) {
+      change.PutAgent(*agent.heartbeat);
+    }
   }
 }
 

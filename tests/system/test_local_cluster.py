@@ -147,7 +147,7 @@ def test_up_says_at_once_that_every_device_is_gone(cluster):
     cluster.fails("up", saying="lost every current copy.*put the old devices back")
 
 
-def test_a_second_host_cannot_take_the_name_of_a_running_one(cluster, make_cluster):
+def test_a_second_host_cannot_take_the_name_of_another(cluster, make_cluster):
     [manager] = json.loads((cluster.dir / "cluster.json").read_text())["managers"]
     first, second = make_cluster(), make_cluster()
     first.ark("node", "join", "--manager", manager, "--address", "127.0.0.1", "--name", "twin")
@@ -155,8 +155,23 @@ def test_a_second_host_cannot_take_the_name_of_a_running_one(cluster, make_clust
     for name in "cluster.json", "local.json":
         (second.dir / name).write_text((first.dir / name).read_text())
     second.fails("up", saying=f"(?s)'twin' is already running, in {first.dir}/agent")
+    second.ark("down")
     first.kill("twin")
+    cluster.kill("manager")
+    cluster.up()
+    for node in first, second:
+        (node.dir / "cluster.json").write_text((cluster.dir / "cluster.json").read_text())
+    second.fails("up", saying=f"(?s)'twin' belongs to the agent in {first.dir}/agent")
     assert first.json("up")["started"] == ["twin"]
+
+
+def test_a_stopped_cluster_can_be_moved(cluster, make_cluster):
+    volume, moved = cluster.create(), make_cluster()
+    cluster.qemu_io(volume, "write -P 7 0 1M")
+    cluster.ark("down")
+    cluster.dir.rename(moved.dir)
+    moved.up()
+    moved.qemu_io(volume, "read -P 7 0 1M", "write 0 4k")
 
 
 def test_up_leaves_another_clusters_configuration_alone(make_cluster):

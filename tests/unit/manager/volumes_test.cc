@@ -164,16 +164,50 @@ TEST_F(Volumes, ATenureIsResumedAfterAFenceButNotAfterAnotherWriter) {
 }
 
 TEST_F(Volumes, ASecondAgentOfOneNameCannotSpeakForTheWritersOfTheFirst) {
+  leader().AgentLost("host");
+  agent_.set_origin("here\n1");
   ASSERT_OK(Acquire(1));
   Run(1s);
   v1::AgentHeartbeat namesake;
   namesake.set_agent("host");
-  namesake.set_origin("elsewhere");
+  namesake.set_origin("elsewhere\n2");
   EXPECT_TRUE(FailsWith(leader().Report(namesake), ErrorCode::kDenied, "already running"));
-  EXPECT_TRUE(FailsWith(Acquire(2), ErrorCode::kBusy));
   agent_silent_ = true;
   Run(5s);
+  EXPECT_TRUE(FailsWith(leader().Report(namesake), ErrorCode::kDenied, "agent in here;"));
+  Start("a");
+  EXPECT_TRUE(FailsWith(leader().Report(namesake), ErrorCode::kDenied, "ark node rm host"));
+  ASSERT_OK(leader().Report(agent_));
+  agent_silent_ = false;
+  EXPECT_TRUE(FailsWith(Acquire(2), ErrorCode::kBusy));
+
+  agent_silent_ = true;
+  Run(60s);
+  EXPECT_TRUE(FailsWith(leader().Report(namesake), ErrorCode::kDenied));
+  v1::RemoveNodeRequest removal;
+  removal.set_host("host");
+  ASSERT_OK(Call(&Manager::RemoveNode, removal));
   ASSERT_OK(leader().Report(namesake));
+}
+
+TEST_F(Volumes, AnAgentKeepsItsNameWhenItsFolderMovesOrIsLostButACopyMustWait) {
+  agent_silent_ = true;
+  const auto claim = [this](const std::string& origin, const std::string& address) {
+    agent_.set_origin(origin);
+    agent_.set_address(address);
+    leader().AgentLost("host");
+    Status outcome = leader().Report(agent_);
+    Run(1s);
+    return outcome;
+  };
+  ASSERT_OK(claim("here\n1", "a:1"));
+  ASSERT_OK(claim("moved\n1", "a:2"));
+  ASSERT_OK(claim("moved\n2", "a:3"));
+  EXPECT_TRUE(FailsWith(claim("here\n1", "a:4"), ErrorCode::kDenied));
+  Start("a");
+  EXPECT_TRUE(FailsWith(claim("copied\n2", "b:1"), ErrorCode::kBehind));
+  Run(11s);
+  ASSERT_OK(claim("copied\n2", "b:1"));
 }
 
 TEST_F(Volumes, StatusNamesTheVolumesWithLostBlocksUntilAScrubFindsNone) {

@@ -66,10 +66,19 @@ Result<Fd> LocalVolume::NewRing(const AgentSocket& socket) {
   return file;
 }
 
+Result<Fd> LocalVolume::NewMeter(const AgentSocket& socket) {
+  if (!IsWriter(socket)) return Error(ErrorCode::kFenced, "a newer writer holds the volume");
+  ARK_ASSIGN(Fd file, CreateMeter());
+  ARK_ASSIGN(MeterMapping page, MapMeter(file));
+  meter_.Follow(std::move(page));
+  return file;
+}
+
 bool LocalVolume::Disconnect(const AgentSocket& socket, bool ended) {
   if (!IsWriter(socket)) return false;
   host_.locks.SetConnected(writer_->lease.token, false);
   writer_.reset();
+  meter_.Follow(nullptr);
   return protector_ && protector_->Detach(ended);
 }
 

@@ -5,6 +5,7 @@
 
 #include "agent/history/protector.h"
 #include "agent/host.h"
+#include "proto/agent/meter.h"
 #include "proto/agent/socket.h"
 
 namespace ark {
@@ -24,10 +25,12 @@ class LocalVolume final : private Surroundings {
   // These name the writer by its socket, and do nothing for one that has been replaced.
   void Connect(AgentSocket& socket, const Lease& lease, bool bulk);
   Result<Fd> NewRing(const AgentSocket& socket);
+  Result<Fd> NewMeter(const AgentSocket& socket);
   // `ended` says that the writer will submit nothing more. Returns whether the epoch was sealed.
   bool Disconnect(const AgentSocket& socket, bool ended);
   bool IsWriter(const AgentSocket& socket) const { return writer_ && writer_->socket == &socket; }
   bool connected() const { return writer_.has_value(); }
+  MeterReader& meter() { return meter_; }
 
   // Taken by whoever may raise the writer epoch, so that a catch-up does not race a real writer.
   Turnstile& epoch_line() { return epoch_line_; }
@@ -55,6 +58,7 @@ class LocalVolume final : private Surroundings {
   Host& host_;
   v1::VolumeRecord record_;
   std::optional<Writer> writer_;
+  MeterReader meter_;
   Turnstile epoch_line_;
   std::shared_ptr<Protector> protector_;
 };

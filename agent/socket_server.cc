@@ -228,7 +228,8 @@ class SocketServer::Session {
   }
 
   Task<Result<AgentMessage>> AnswerWriter(AgentOp op, std::string_view body) {
-    if (op != AgentOp::kRing && op != AgentOp::kResize && op != AgentOp::kDeactivate) {
+    if (op != AgentOp::kRing && op != AgentOp::kMeter && op != AgentOp::kResize &&
+        op != AgentOp::kDeactivate) {
       co_return Error(ErrorCode::kUnsupported, "the agent does not know this request");
     }
     if (!volume_ || !volume_->IsWriter(socket_)) {
@@ -237,6 +238,10 @@ class SocketServer::Session {
     AgentMessage reply;
     if (op == AgentOp::kRing) {
       ARK_CO_ASSIGN(reply.descriptor, volume_->NewRing(socket_));
+      co_return reply;
+    }
+    if (op == AgentOp::kMeter) {
+      ARK_CO_ASSIGN(reply.descriptor, volume_->NewMeter(socket_));
       co_return reply;
     }
     ARK_CO_ASSIGN(const auto argument, DecodeBody<std::uint64_t>(body));

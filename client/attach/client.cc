@@ -49,6 +49,7 @@ class OpenVolume final : public Volume {
         name_(std::move(name)),
         point_time_(point_time),
         throttle_(shared.reactor),
+        meter_(shared.reactor.clock()),
         line_(shared.reactor),
         device_(std::move(device)) {}
 
@@ -57,11 +58,12 @@ class OpenVolume final : public Volume {
   std::optional<WallTime> point_time() const override { return point_time_; }
 
   Task<Status> Read(ByteRange range, ReadSink& sink) override {
+    Meter::Request request(meter_, IoKind::kRead, range.length);
     if (throttle_.active()) co_await throttle_.Admit(range.length);
     ARK_CO_TRY(CheckRange(range));
-    if (range.length == 0) co_return Status();
+    if (range.length == 0) co_return request.Finish({});
     const std::shared_ptr<BlockDevice> device = device_;
-    co_return co_await device->Read(range, sink);
+    co_return request.Finish(co_await device->Read(range, sink));
   }
 
   Task<Status> Write(std::uint64_t offset, Buffer data) override {
@@ -97,7 +99,7 @@ class OpenVolume final : public Volume {
     co_await turn.Wait();
     if (point_time_ || writer_) co_return CheckWritable();
     auto writer = std::make_unique<Writer>(shared_.reactor, shared_.ark_dir, *shared_.cluster,
-                                           throttle_, options_);
+                                           throttle_, meter_, options_);
     ARK_CO_TRY(co_await writer->Start(id_, tenure));
     writer_ = std::move(writer);
     device_ = writer_->device();
@@ -114,12 +116,14 @@ class OpenVolume final : public Volume {
     device_ =
         OpenOnChunkServers(shared_.reactor, shared_.ark_dir, *shared_.cluster, info, options_);
     writer_.reset();
+    meter_.WriteTo(nullptr);
     co_return Status();
   }
 
  private:
   // Zeroes the range if there is no data.
   Task<Status> Change(ByteRange range, Buffer data) {
+    Meter::Request request(meter_, data.empty() ? IoKind::kZero : IoKind::kWrite, range.length);
     std::optional<Turnstile::Turn> turn;
     // Once one change waits, all must, or overlapping ones would overtake it.
     if (!line_.idle() || throttle_.active() || options_.bulk) {
@@ -129,12 +133,12 @@ class OpenVolume final : public Volume {
     }
     ARK_CO_TRY(CheckWritable());
     ARK_CO_TRY(CheckRange(range));
-    if (range.length == 0) co_return Status();
+    if (range.length == 0) co_return request.Finish({});
     Tee& tee = writer_->tee();
     const Task<Status> change =
         data.empty() ? tee.Zero(range) : tee.Write(range.offset, std::move(data));
     turn.reset();
-    co_return co_await change;
+    co_return request.Finish(co_await change);
   }
 
   Status CheckWritable() const {
@@ -168,6 +172,7 @@ class OpenVolume final : public Volume {
   VolumeId id_;
   OpenOptions options_;
   Throttle throttle_;
+  Meter meter_;
   Turnstile line_;  // Orders changes that must wait with resizes and changes of writer.
   // Reads hold on to it, since activation replaces it.
   std::shared_ptr<BlockDevice> device_;

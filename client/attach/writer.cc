@@ -31,11 +31,12 @@ std::unique_ptr<BlockDevice> OpenOnChunkServers(Reactor& reactor, const std::str
 }
 
 Writer::Writer(Reactor& reactor, std::string ark_dir, ClusterClient& cluster, Throttle& throttle,
-               OpenOptions options)
+               Meter& meter, OpenOptions options)
     : reactor_(reactor),
       ark_dir_(std::move(ark_dir)),
       cluster_(cluster),
       throttle_(throttle),
+      meter_(meter),
       options_(options),
       news_(reactor) {}
 
@@ -78,6 +79,8 @@ Task<Status> Writer::Greet() {
   info_ = granted.head;
   if (reply.descriptor.valid()) lock_ = std::move(reply.descriptor);
   greeted_ = true;
+  // An import's latency is no guest's.
+  wants_meter_ = !options_.bulk;
   co_return Status();
 }
 
@@ -92,7 +95,19 @@ Task<Status> Writer::FollowSettings() {
       ARK_CO_ASSIGN(RingMemory memory, RingMemory::Map(reply.descriptor));
       tee_->AttachRing(std::move(memory));
     }
+    if (wants_meter_) ARK_CO_TRY(co_await AskForMeter());
   } while (pushed_settings_);
+  co_return Status();
+}
+
+// Fails only if it is worth asking again. An older agent has no meters, and the guest needs none.
+Task<Status> Writer::AskForMeter() {
+  const Result<AgentMessage> reply =
+      co_await socket_->Call(AgentOp::kMeter, std::string(), kRingLimit);
+  if (reply.Is(ErrorCode::kTimedOut)) co_return reply.error();
+  wants_meter_ = false;
+  if (!reply) co_return Status();
+  if (Result<MeterMapping> page = MapMeter(reply->descriptor)) meter_.WriteTo(std::move(*page));
   co_return Status();
 }
 

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "base/reactor.h"
+#include "client/attach/meter.h"
 #include "client/attach/tee.h"
 #include "client/attach/throttle.h"
 #include "client/chunk/chunk_backend.h"
@@ -26,9 +27,9 @@ std::unique_ptr<BlockDevice> OpenOnChunkServers(Reactor& reactor, const std::str
 // itself. Changes need no agent, so they go on while it is away.
 class Writer {
  public:
-  // `throttle` is given the volume's limits whenever they change.
+  // `throttle` is given the volume's limits whenever they change, and `meter` each agent's page.
   Writer(Reactor& reactor, std::string ark_dir, ClusterClient& cluster, Throttle& throttle,
-         OpenOptions options);
+         Meter& meter, OpenOptions options);
   Writer(const Writer&) = delete;
   Writer& operator=(const Writer&) = delete;
   ~Writer() = default;
@@ -49,6 +50,7 @@ class Writer {
   // Connects, and takes or resumes the lease.
   Task<Status> Greet();
   Task<Status> FollowSettings();
+  Task<Status> AskForMeter();
   Task<> StayConnected();
   Task<Status> RecordSize(std::uint64_t size);
   void OnRequest(const AgentHeader& request, std::string_view body);
@@ -57,6 +59,7 @@ class Writer {
   std::string ark_dir_;
   ClusterClient& cluster_;
   Throttle& throttle_;
+  Meter& meter_;
   OpenOptions options_;
   Tenure tenure_;
   VolumeInfo info_;
@@ -65,6 +68,7 @@ class Writer {
   Fd lock_;  // While it is open, even a restarted agent knows that this writer lives.
   std::optional<AgentSocket> socket_;
   bool greeted_ = false;
+  bool wants_meter_ = false;
   std::shared_ptr<BlockDevice> device_;
   std::optional<Tee> tee_;
   WaitQueue news_;

@@ -29,6 +29,7 @@ enum class AgentOp : std::uint8_t {
   kDoorbell = 8,     // No reply.
   kResize = 9,       // A size.
   kDeactivate = 10,  // 1 if no change can still arrive at a chunk server, otherwise 0.
+  kMeter = 11,       // -> the descriptor of a new meter.
   // Any connection may ask these.
   kListVolumes = 16,     // -> ListedName[].
   kListSnapshots = 17,   // A name -> ListedName[].

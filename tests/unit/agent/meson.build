@@ -1,6 +1,12 @@
 test(
   'agent',
-  executable('agent-test', 'idle_ticks_test.cc', 'ring_test.cc', dependencies: [test_dep, protector_dep]),
+  executable(
+    'agent-test',
+    'idle_ticks_test.cc',
+    'meter_test.cc',
+    'ring_test.cc',
+    dependencies: [test_dep, protector_dep],
+  ),
   suite: 'unit',
 )
 

@@ -12,7 +12,6 @@
 #include <random>
 #include <tuple>
 
-#include "agent/agent.pb.h"
 #include "base/log.h"
 #include "proto/history/cluster_history.h"
 #include "proto/history/store_client.h"
@@ -21,6 +20,7 @@ namespace ark {
 namespace {
 
 constexpr const char* kSyncMethod = "/ark.v1.Agent/Sync";
+constexpr const char* kActivityMethod = "/ark.v1.Agent/GetActivity";
 constexpr Duration kSyncLimitMax = std::chrono::hours(24);
 constexpr Duration kResolveSyncLimit = 3s;
 constexpr Duration kForwardMargin = 2s;
@@ -87,8 +87,33 @@ Status Agent::Listen(const std::string& address) {
         reply.set_report(EncodeReport(report));
         return reply;
       });
+  server_->AddUnary<v1::agent::ActivityRequest>(kActivityMethod, [this](const auto& /*request*/) {
+    return Result<v1::agent::Activity>(AwaitSurvey());
+  });
   ARK_ASSIGN(address_, server_->Start(address));
+  metrics_.emplace([this](Scrape& scrape) { ExportActivity(AwaitSurvey(), scrape); });
   return {};
+}
+
+v1::agent::Activity Agent::Survey() {
+  const BootTime now = host_.reactor.Now();
+  v1::agent::Activity activity;
+  activity.set_now_ns(now.time_since_epoch().count());
+  activity.set_unsent_memory_bytes(host_.budget.memory_bytes);
+  activity.set_unsent_spool_bytes(host_.budget.spool_bytes);
+  for (const auto& [id, volume] : volumes_) {
+    const v1::VolumeRecord& record = volume->record();
+    if (record.removed_ns() != 0 || !record.staged_for().empty()) continue;
+    if (StewardOf(record) == host_.name) *activity.add_volumes() = ActivityOf(*volume, now);
+  }
+  return activity;
+}
+
+v1::agent::Activity Agent::AwaitSurvey() {
+  const auto answer = std::make_shared<std::promise<v1::agent::Activity>>();
+  std::future<v1::agent::Activity> answered = answer->get_future();
+  host_.mailbox.Post([this, answer] { answer->set_value(Survey()); });
+  return answered.get();
 }
 
 std::string Agent::StewardOf(const v1::VolumeRecord& record) const {

@@ -2,9 +2,11 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "agent/activity.h"
 #include "agent/filler.h"
 #include "agent/host.h"
 #include "agent/idle_ticks.h"
@@ -21,7 +23,8 @@ class Agent {
  public:
   // `origin` tells it from another of its name. If one is running, the process ends.
   Agent(Host& host, std::string origin);
-  // Serves other agents. They learn the address from the manager.
+  // Serves other agents and `ark top`, which learn the address from the manager, and joins the
+  // metrics. If it succeeds, the loop must run for as long as the process does.
   Status Listen(const std::string& address);
 
   // Looks after the volume for at least as long as the result is held.
@@ -47,6 +50,9 @@ class Agent {
   Task<> ServeSync(VolumeId volume, SyncMode mode, Duration limit,
                    std::function<void(Result<ProtectionReport>)> answer);
   Task<> ReleaseWriter(Lease lease);
+  v1::agent::Activity Survey();
+  // Blocks until the loop has done so. On any other thread.
+  v1::agent::Activity AwaitSurvey();
 
   Host& host_;
   std::string origin_;
@@ -61,6 +67,7 @@ class Agent {
   std::unique_ptr<Filler> filler_;
   std::unique_ptr<RpcServer> server_;
   AgentLink link_;
+  std::optional<MetricsSource> metrics_;
 };
 
 }  // namespace ark

@@ -9,7 +9,7 @@
 #include <thread>
 
 #include "agent/socket_server.h"
-#include "base/daemon.h"
+#include "base/daemon_flags.h"
 #include "base/epoll_reactor.h"
 #include "base/log.h"
 #include "base/text/quantities.h"
@@ -25,6 +25,7 @@ struct Flags {
   std::string memory = "64M";
   std::string spool = "1G";
   std::vector<uid_t> allowed_users;
+  Monitoring monitoring;
 };
 
 std::string HostName() {
@@ -35,6 +36,7 @@ std::string HostName() {
 
 // Returns only if it cannot start.
 Status Serve(const Flags& flags) {
+  ARK_TRY(StartMonitoring(flags.monitoring, "ark-agent", flags.name));
   FeedBudget budget{.spool_folder = flags.data};
   ARK_ASSIGN(budget.memory_bytes_max, ParseSize(flags.memory));
   ARK_ASSIGN(budget.spool_bytes_max, ParseSize(flags.spool));
@@ -83,6 +85,7 @@ int main(int argc, char** argv) try {
   app.add_option("--spool", flags.spool, "And on disk; all volumes get four times each")
       ->capture_default_str();
   app.add_option("--allow-uid", flags.allowed_users, "Another user who may open volumes");
+  ark::AddMonitoringFlags(app, flags.monitoring);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

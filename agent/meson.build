@@ -23,8 +23,15 @@ agent_pb = custom_target(
   output: ['agent.pb.cc', 'agent.pb.h'],
   command: protoc_command,
 )
+agent_messages_dep = declare_dependency(
+  sources: agent_pb[1],
+  dependencies: protobuf_dep,
+  link_with: static_library('agent-messages', agent_pb, dependencies: [base_dep, protobuf_dep]),
+)
+
 ark_agent = executable(
   'ark-agent',
+  'activity.cc',
   'agent.cc',
   'fill_crew.cc',
   'filler.cc',
@@ -35,7 +42,6 @@ ark_agent = executable(
   'parents.cc',
   'socket_server.cc',
   'writer_locks.cc',
-  agent_pb,
-  dependencies: [chunk_client_dep, control_dep, daemon_dep, history_dep, protector_dep, restoring_dep, dependency('CLI11')],
+  dependencies: [agent_messages_dep, chunk_client_dep, control_dep, daemon_dep, history_dep, protector_dep, restoring_dep, dependency('CLI11')],
   install: true,
 )

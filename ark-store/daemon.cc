@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "ark-store/encryption.h"
+#include "ark-store/metrics.h"
 #include "ark-store/orphans.h"
 #include "ark-store/pacer.h"
 #include "ark-store/point_server.h"
@@ -420,6 +421,7 @@ Status RunStoreDaemon(const StoreDaemonOptions& options, const std::function<voi
   ARK_ASSIGN(const auto reactor, EpollReactor::Create());
   StoreDaemon daemon(options, *store, *reactor);
   ARK_TRY(daemon.Start(folder.uuid));
+  const MetricsSource metrics([&store](Scrape& scrape) { CollectStore(*store, scrape); });
   wait();
   daemon.Stop();
   return {};

@@ -6,7 +6,7 @@
 #include <iostream>
 
 #include "ark-store/daemon.h"
-#include "base/daemon.h"
+#include "base/daemon_flags.h"
 #include "base/text/quantities.h"
 #include "base/units.h"
 
@@ -43,6 +43,8 @@ int Main(int argc, char** argv) {
   app.add_option("--dir", options.ark_dir, "The folder with cluster.json");
   app.add_option("--manager", options.managers, "The managers' addresses, in place of --dir")
       ->delimiter(',');
+  Monitoring monitoring;
+  AddMonitoringFlags(app, monitoring);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
@@ -61,6 +63,8 @@ int Main(int argc, char** argv) {
     if (!path->empty()) *path = std::filesystem::absolute(*path);
   }
   InitDaemon(options.name);
+  const Status monitored = StartMonitoring(monitoring, "ark-store", options.name);
+  if (!monitored) return Fail(monitored.error().message(), 1);
   const Status ran = RunStoreDaemon(options, WaitForTermination);
   return ran ? 0 : Fail(ran.error().message(), 1);
 }

@@ -42,6 +42,7 @@ ark_store = executable(
   'ark-store',
   'daemon.cc',
   'main.cc',
+  'metrics.cc',
   'pacer.cc',
   dependencies: [store_dep, history_dep, daemon_dep, dependency('CLI11')],
   install: true,

@@ -27,10 +27,16 @@ base_dep = declare_dependency(
   ),
 )
 
-daemon_dep = declare_dependency(
-  dependencies: base_dep,
-  link_with: static_library('daemon', 'daemon.cc', dependencies: [base_dep, dependency('spdlog')]),
-)
-
 subdir('text')
+subdir('metrics')
 subdir('uring')
+
+daemon_dep = declare_dependency(
+  dependencies: metrics_dep,
+  link_with: static_library(
+    'daemon',
+    'daemon.cc',
+    'log_fields.cc',
+    dependencies: [metrics_dep, dependency('spdlog')],
+  ),
+)

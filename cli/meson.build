@@ -1,4 +1,4 @@
-cli_frame_needs = [control_dep, history_dep, json_dep, restore_dep, text_dep]
+cli_frame_needs = [agent_control_dep, control_dep, history_dep, json_dep, restore_dep, text_dep]
 cli_frame_dep = declare_dependency(
   dependencies: cli_frame_needs,
   link_with: [
@@ -17,6 +17,7 @@ cli_frame_dep = declare_dependency(
       'local/membership.cc',
       'local/supervisor.cc',
       'timeline_view.cc',
+      'top_view.cc',
       cpp_args: '-DARK_LIBDIR="@0@"'.format(get_option('libdir')),
       dependencies: cli_frame_needs,
     ),
@@ -30,13 +31,15 @@ cli_sources = files(
   'local/gateway.cc',
   'local/up.cc',
   'main.cc',
+  'metrics.cc',
   'restore.cc',
   'session.cc',
   'status.cc',
   'timeline.cc',
+  'top.cc',
   'volumes.cc',
 )
-cli_needs = [claims_dep, cli_frame_dep, client_dep, tuning_dep]
+cli_needs = [agent_messages_dep, claims_dep, cli_frame_dep, client_dep, tuning_dep]
 subdir('history')
 subdir('libvirt')
 subdir('operations')

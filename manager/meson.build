@@ -25,6 +25,7 @@ ark_manager = executable(
   'ark-manager',
   'daemon/etcd_store.cc',
   'daemon/main.cc',
+  'daemon/metrics.cc',
   'daemon/service.cc',
   etcd_pb,
   dependencies: [manager_core_dep, control_dep, daemon_dep, dependency('CLI11')],

@@ -155,6 +155,31 @@ ProtectionReport Protector::Report() const {
   return report;
 }
 
+Protector::Coverage Protector::Cover() const {
+  std::vector<Coverage> lanes(source_.feed().lanes());
+  const WallTime now = loop_.clock().WallNow();
+  for (const auto& [home, stream] : streams_) {
+    if (home.lane >= lanes.size()) continue;
+    Coverage& lane = lanes[home.lane];
+    ++lane.homes;
+    if (!stream.position()) continue;
+    const bool working = !stream.Stall({}, kStorePatience);
+    if (working && !stream.position()->in_gap) ++lane.copies;
+    const Duration age = working && stream.up_to_date()
+                             ? Duration()
+                             : std::max(now - stream.position()->time, Duration());
+    lane.point_age = std::min(lane.point_age.value_or(age), age);
+  }
+  Coverage worst = lanes.front();
+  for (const Coverage& lane : lanes) {
+    worst.point_age = worst.point_age && lane.point_age ? std::max(worst.point_age, lane.point_age)
+                                                        : std::nullopt;
+    worst.copies = std::min(worst.copies, lane.copies);
+    worst.homes = std::min(worst.homes, lane.homes);
+  }
+  return worst;
+}
+
 bool Protector::sending() const {
   const std::uint64_t end = source_.feed().end();
   return std::ranges::any_of(streams_, [end](const auto& entry) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <vector>
 
 #include "agent/history/source.h"
@@ -37,6 +38,14 @@ class Protector {
   std::uint64_t progress() const { return source_.feed().end(); }
   // From what is known, without asking the stores.
   ProtectionReport Report() const;
+  // Likewise, and of the lane that is worst off.
+  struct Coverage {
+    // Zero if a working store has every change. Unknown until some store has answered.
+    std::optional<Duration> point_age{};
+    std::uint32_t copies = 0;  // Homes that are working, and in no gap.
+    std::uint32_t homes = 0;
+  };
+  Coverage Cover() const;
   // Some store that is working has yet to take entries of the feed.
   bool sending() const;
 

@@ -1,10 +1,11 @@
+#include <fmt/core.h>
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
 #include <array>
 #include <climits>
 
-#include "base/daemon.h"
+#include "base/daemon_flags.h"
 #include "base/text/quantities.h"
 #include "chunk-server/daemon/daemon.h"
 #include "chunk-server/daemon/tuning.h"
@@ -74,11 +75,17 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
   options.host = ark::HostName();
   CLI::App app("Serves one device to an Ark cluster.", "ark-chunk");
   ark::AddOptions(app, options);
+  ark::Monitoring monitoring;
+  ark::AddMonitoringFlags(app, monitoring);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : ark::kUsageExitCode;
   }
   ark::InitDaemon("ark-chunk");
+  if (const auto started = ark::StartMonitoring(monitoring, "ark-chunk", options.name); !started) {
+    fmt::print(stderr, "error: {}\n", started.error().message());
+    return 1;
+  }
   ark::RunChunkDaemon(options);
 }

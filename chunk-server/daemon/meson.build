@@ -19,6 +19,7 @@ ark_chunk = executable(
   'ark-chunk',
   'daemon.cc',
   'main.cc',
+  'metrics.cc',
   'server_thread.cc',
   dependencies: [control_dep, daemon_dep, device_dep, replication_dep, tuning_dep, dependency('CLI11')],
   install: true,

@@ -13,6 +13,7 @@
 #include "base/text/quantities.h"
 #include "base/uring/uring_disk.h"
 #include "chunk-server/daemon/admission.h"
+#include "chunk-server/daemon/metrics.h"
 #include "chunk-server/daemon/padding_disk.h"
 #include "proto/control/manager_link.h"
 
@@ -121,7 +122,9 @@ class ServerThread::Parts {
   void Beat() {
     has_news_ = false;
     heartbeat_.Start(kServerHeartbeatInterval);
-    link_->Send(server_->Report());
+    const ServerReport report = server_->Report();
+    link_->Send(report);
+    metrics_.Note(report, engine_->counts(), reactor_.Now());
   }
 
   Task<> Quiesce(std::promise<void>& stopped) {
@@ -141,6 +144,7 @@ class ServerThread::Parts {
   std::optional<MemoryPlan> memory_;
   std::optional<Admission> admission_;
   std::unique_ptr<Engine> engine_;
+  ServerMetrics metrics_;
   Timer heartbeat_;
   bool has_news_ = false;
   bool leaving_ = false;

@@ -93,6 +93,9 @@ Status RunLibvirtCommand(LibvirtCommand command, Invocation& call) {
       return virt::Freeze(call);
     case LibvirtCommand::kListen:
       InitDaemon("ark-libvirt");
+      ARK_TRY(StartMonitoring(
+          {.metrics = {call.Text("--metrics-listen"), call.Text("--metrics-target-file")}},
+          "ark-libvirt", call.Text("--name")));
       std::thread([] {
         WaitForTermination();
         std::_Exit(EXIT_SUCCESS);

@@ -38,6 +38,8 @@ struct Daemon {
   std::vector<std::string> leftovers{};
 
   std::string LogPath() const { return ark_dir + "/logs/" + name + ".log"; }
+  // Where it tells Prometheus its address.
+  std::string TargetPath() const { return ark_dir + "/run/" + name + ".metrics.json"; }
   bool HasArgument(std::string_view argument) const;
   Sighting Look() const;
 };

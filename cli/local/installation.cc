@@ -14,7 +14,7 @@ namespace {
 namespace fs = std::filesystem;
 
 // Relative to the folder of `ark`.
-constexpr std::array<std::pair<std::string_view, std::string_view>, 10> kBuildFolders{{
+constexpr std::array<std::pair<std::string_view, std::string_view>, 12> kBuildFolders{{
     {"ark", "."},
     {"ark-libvirt", "libvirt"},
     {"ark-manager", "../manager"},
@@ -25,6 +25,8 @@ constexpr std::array<std::pair<std::string_view, std::string_view>, 10> kBuildFo
     {"ark-emulator", "../qemu-block"},
     {"ark-nbdkit.so", "../frontends/nbdkit"},
     {"ark-fio.so", "../frontends/fio"},
+    {"ark.rules.yml", "../packaging/monitoring"},
+    {"ark.dashboard.json", "../packaging/monitoring"},
 }};
 
 Result<std::string> FindOwn(const std::string& file, std::string_view installed_folder) {
@@ -69,6 +71,10 @@ Result<std::string> FindDaemonProgram(const std::string& program) {
 
 Result<std::string> FindPreload(const std::string& library) {
   return FindOwn(library, "../" ARK_LIBDIR "/ark");
+}
+
+Result<std::string> FindMonitoringFile(const std::string& file) {
+  return FindOwn(file, "../share/ark/monitoring");
 }
 
 }  // namespace ark

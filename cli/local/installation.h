@@ -13,5 +13,7 @@ namespace ark {
 Result<std::string> FindDaemonProgram(const std::string& program);
 // A file of lib/ark, such as "ark-qemu.so" or "ark-fio.so".
 Result<std::string> FindPreload(const std::string& library);
+// A file of share/ark/monitoring.
+Result<std::string> FindMonitoringFile(const std::string& file);
 
 }  // namespace ark

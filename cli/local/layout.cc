@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <fstream>
+#include <map>
 #include <sstream>
 
 #include "base/cpus.h"
@@ -162,6 +163,27 @@ Daemon Listener(const std::string& ark_dir, const Layout& layout) {
           "ark-libvirt", {"libvirt", "listen", "--connect=" + layout.libvirt}};
 }
 
+// A daemon keeps its port whatever others are added or retired, so this comes before retiring.
+void AddMetricsPorts(const Layout& layout, std::vector<Daemon>& daemons) {
+  std::map<std::string, std::uint64_t> next{{"manager", 0}, {"agent", 1},  {"nbd", 2},
+                                            {"libvirt", 3}, {"store", 10}, {"chunk", 100}};
+  constexpr std::uint64_t kFirstAddedDevice = 200;
+  for (Daemon& daemon : daemons) {
+    if (daemon.role == "etcd") continue;
+    if (daemon.name == NumberedName(layout, "device", 0)) next["chunk"] = kFirstAddedDevice;
+    const std::uint64_t offset = next.at(daemon.role)++;
+    const std::uint64_t port = layout.metrics_port == 0 ? 0 : layout.metrics_port + offset;
+    const std::string_view dashes = daemon.role == "nbd" ? "" : "--";
+    daemon.arguments.push_back(
+        fmt::format("{}metrics-listen={}:{}", dashes, layout.metrics_host, port));
+    daemon.arguments.push_back(
+        fmt::format("{}metrics-target-file={}", dashes, daemon.TargetPath()));
+    if (!daemon.HasArgument("--name")) {
+      daemon.arguments.push_back(fmt::format("{}name={}", dashes, daemon.name));
+    }
+  }
+}
+
 Json EncodeNode(const NodeSettings& node) {
   return Json::Object({{"host", node.host},
                        {"rack", node.rack},
@@ -182,6 +204,8 @@ void DecodeAdditions(const Json& json, Layout& layout) {
     layout.allowed_uids.push_back(uid.AsUnsigned().value_or(0));
   }
   layout.libvirt = Text(json["libvirt"]);
+  layout.metrics_host = json["metrics_host"].AsString().value_or(layout.metrics_host);
+  layout.metrics_port = json["metrics_port"].AsUnsigned().value_or(0);
   if (const Json node = json["node"]; node["host"].AsString()) {
     layout.node = {Text(node["host"]), Text(node["rack"]), Text(node["address"]),
                    Text(node["etcd"]), node["manager_port"].AsUnsigned().value_or(0)};
@@ -212,6 +236,8 @@ std::string EncodeLayout(const Layout& layout) {
                        {"retired", layout.retired},
                        {"allowed_uids", layout.allowed_uids},
                        {"libvirt", layout.libvirt},
+                       {"metrics_host", layout.metrics_host},
+                       {"metrics_port", layout.metrics_port},
                        {"node", layout.node ? EncodeNode(*layout.node) : Json()}})
              .Dump() +
          "\n";
@@ -252,6 +278,7 @@ Result<Layout> DecodeLayout(std::string_view text) {
     layout.chunk_cpus = std::move(*cpus);
   }
   DecodeAdditions(json, layout);
+  if (layout.metrics_port > kMetricsPortMax) return damaged;
   return layout;
 }
 
@@ -308,6 +335,7 @@ std::vector<Daemon> DaemonsOf(const std::string& ark_dir, const Layout& layout) 
   }
   daemons.push_back(Gateway(ark_dir, layout));
   if (!layout.libvirt.empty()) daemons.push_back(Listener(ark_dir, layout));
+  AddMetricsPorts(layout, daemons);
   std::erase_if(daemons, [&](const Daemon& daemon) {
     return std::ranges::count(layout.retired, daemon.name) > 0;
   });

@@ -53,12 +53,17 @@ struct Layout {
   // From `ark libvirt setup`: who else may open volumes, and the URI that the listener watches.
   std::vector<std::uint64_t> allowed_uids{};
   std::string libvirt{};
+  // The daemons serve metrics on free ports of this host, or at fixed distances from this port.
+  std::string metrics_host = "127.0.0.1";
+  std::uint64_t metrics_port = 0;
   // A node has no etcd, and no chunk servers but those of `devices`.
   std::optional<NodeSettings> node{};
   friend bool operator==(const Layout&, const Layout&) = default;
 };
 
 inline constexpr std::uint64_t kLocalDaemonsOfRoleMax = 64;
+// Leaves room above it for the ports of all daemons.
+inline constexpr std::uint64_t kMetricsPortMax = 65000;
 
 std::string EncodeLayout(const Layout& layout);
 Result<Layout> DecodeLayout(std::string_view text);

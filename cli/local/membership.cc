@@ -135,6 +135,8 @@ Status RetireDaemon(const std::string& ark_dir, const std::string& name, const s
         fs::weakly_canonical(daemon.path, ignored) != fs::weakly_canonical(path, ignored))
       continue;
     ARK_TRY(StopDaemons({daemon}));
+    // Or Prometheus would report it down for ever.
+    fs::remove(daemon.TargetPath(), ignored);
     layout->retired.push_back(name);
     return SaveLayout(ark_dir, *layout);
   }

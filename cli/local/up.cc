@@ -3,9 +3,12 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <charconv>
 #include <filesystem>
 #include <tuple>
 
+#include "base/epoll_reactor.h"
+#include "base/tcp.h"
 #include "base/text/quantities.h"
 #include "chunk-server/daemon/tuning.h"
 #include "cli/command.h"
@@ -100,12 +103,32 @@ Status ApplyStoreOptions(Invocation& call, bool first, Layout& layout) {
   return {};
 }
 
+Status ApplyMetricsOption(Invocation& call, Layout& layout) {
+  if (!call.Has("--metrics-listen")) return {};
+  const std::string& address = call.Text("--metrics-listen");
+  const std::size_t colon = address.rfind(':');
+  const char* const end = address.data() + address.size();
+  const auto port = std::from_chars(address.data() + (colon + 1), end, layout.metrics_port);
+  if (colon == std::string::npos || port.ec != std::errc() || port.ptr != end ||
+      layout.metrics_port > kMetricsPortMax) {
+    return call.WrongUsage(fmt::format("--metrics-listen: {} is not HOST:PORT with a port up to {}",
+                                       Quote(address), kMetricsPortMax));
+  }
+  layout.metrics_host = address.substr(0, colon);
+  // Now, or every daemon would fail at its next start.
+  ARK_ASSIGN(const auto reactor, EpollReactor::Create());
+  const auto listener = TcpNetwork(*reactor).Listen(layout.metrics_host + ":0", [](auto) {});
+  if (!listener) return call.WrongUsage("--metrics-listen: " + listener.error().message());
+  return {};
+}
+
 // Options that are not given keep the values that they had.
 Result<Layout> ChooseLayout(Invocation& call, const std::optional<Layout>& old) {
   Layout layout = old.value_or(Layout{});
   ARK_TRY(ApplyDeviceOptions(call, layout));
   ARK_TRY(ApplyTuningOptions(call, layout));
   ARK_TRY(ApplyStoreOptions(call, !old, layout));
+  ARK_TRY(ApplyMetricsOption(call, layout));
   if (!old) layout.first_chunk_servers = layout.chunk_servers;
   return layout;
 }
@@ -134,6 +157,9 @@ Status CheckNothingIsDropped(const std::string& ark_dir, const Layout& old, cons
     Note("--chunk-cpus, --chunk-poll and --chunk-memory apply when a chunk server next starts.");
   }
   if (old.store_bytes != next.store_bytes) Note("--store-size applies when a store next starts.");
+  if (old.metrics_host != next.metrics_host || old.metrics_port != next.metrics_port) {
+    Note("--metrics-listen applies when each daemon next starts.");
+  }
   return {};
 }
 
@@ -203,6 +229,8 @@ const CommandFamily kFamily(Section::kLocalCluster, [] {
         Option("--chunk-cpus", "LIST", "Pin their threads to these CPUs in turn: 2,4-7, or any"),
         Option("--chunk-poll", "DURATION", "How long they poll before sleeping, such as 100us"),
         Option("--chunk-memory", "SIZE", "The most memory that each may use; 0 for no limit"),
+        Option("--metrics-listen", "HOST:PORT", "The first port for metrics; 0 picks free ones")
+            .Default("127.0.0.1:0"),
         Flag("--prefill", "Write new devices in full, which makes their first writes faster")}},
       {"down", "Stop the cluster and keep its data", Down}};
 });

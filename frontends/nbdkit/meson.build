@@ -4,7 +4,7 @@ shared_module(
   'plugin.cc',
   'writers.cc',
   name_prefix: '',
-  dependencies: [claims_dep, libark_dep, text_dep, dependency('nbdkit')],
+  dependencies: [claims_dep, libark_dep, metrics_dep, text_dep, dependency('nbdkit')],
   install: true,
   install_dir: get_option('libdir') / 'ark',
   install_rpath: '$ORIGIN/..',

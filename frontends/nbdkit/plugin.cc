@@ -18,6 +18,7 @@
 #include <optional>
 #include <vector>
 
+#include "base/metrics/metrics.h"
 #include "base/text/names.h"
 #include "frontends/nbdkit/writers.h"
 
@@ -36,6 +37,8 @@ constexpr rlim_t kFewDescriptors = 1024;
 struct Gateway {
   std::string ark_dir;
   std::string socket;
+  std::string name = "nbd";
+  MetricsOptions metrics;
   std::vector<std::int64_t> allowed_users{0, geteuid()};
   std::optional<Writers> writers;
   std::vector<std::shared_ptr<Hub>> hubs;
@@ -77,10 +80,19 @@ int Configure(const char* key, const char* value) {
     TheGateway().ark_dir = value;
   } else if (name == "socket") {
     TheGateway().socket = value;
+  } else if (name == "name") {
+    TheGateway().name = value;
+  } else if (name == "metrics-listen") {
+    TheGateway().metrics.listen = value;
+  } else if (name == "metrics-target-file") {
+    TheGateway().metrics.target_file = value;
   } else if (name == "allow-uid") {
     return nbdkit_parse_int64_t(key, value, &TheGateway().allowed_users.emplace_back());
   } else {
-    nbdkit_error("unknown parameter '%s'; there are dir, socket and allow-uid", key);
+    nbdkit_error(
+        "unknown parameter '%s'; there are dir, socket, allow-uid, metrics-listen, "
+        "metrics-target-file and name",
+        key);
     return -1;
   }
   return 0;
@@ -124,6 +136,7 @@ int BecomeDaemon() {
     if (!created) return Answer("starting", created.error());
     hub = std::move(*created);
   }
+  if (Answer("starting", ServeMetrics(gateway.metrics, "ark-nbd", gateway.name)) != 0) return -1;
   TakeOverSignals();
   const std::string& socket = gateway.socket;
   if (socket.empty()) return 0;
@@ -282,7 +295,10 @@ nbdkit_plugin plugin{
     .config_help =
         "dir=FOLDER     The cluster's folder\n"
         "socket=PATH    Be the cluster's daemon on this socket, and admit by uid\n"
-        "allow-uid=UID  Admit this user too",
+        "allow-uid=UID  Admit this user too\n"
+        "metrics-listen=HOST:PORT  Serve Prometheus metrics here\n"
+        "metrics-target-file=FILE  Write that address here, for file_sd_configs\n"
+        "name=NAME                 And this as the target's instance",
     .open = Open,
     .close = Close,
     .get_size = Size,

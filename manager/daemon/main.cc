@@ -2,10 +2,11 @@
 #include <cstdlib>
 #include <thread>
 
-#include "base/daemon.h"
+#include "base/daemon_flags.h"
 #include "base/epoll_reactor.h"
 #include "base/log.h"
 #include "manager/daemon/etcd_store.h"
+#include "manager/daemon/metrics.h"
 #include "manager/daemon/service.h"
 #include "proto/control/manager_client.h"
 #include "proto/control/standing_rpc.h"
@@ -18,6 +19,7 @@ struct Flags {
   std::string listen = "127.0.0.1:0";
   std::string config_dir;
   ManagerOptions options{.name = ""};
+  Monitoring monitoring;
 };
 
 [[noreturn]] void Fail(const Error& error) {
@@ -27,6 +29,8 @@ struct Flags {
 
 // Everything that matters is in etcd, so the process ends without unwinding, as it may in a crash.
 [[noreturn]] void Serve(Flags flags) {
+  const Status monitored = StartMonitoring(flags.monitoring, "ark-manager", flags.options.name);
+  if (!monitored) Fail(monitored.error());
   const auto created = EpollReactor::Create();
   if (!created) Fail(created.error());
   Reactor& reactor = **created;
@@ -48,6 +52,7 @@ struct Flags {
   service.Start(store, flags.options);
 
   const std::jthread loop([&reactor] { reactor.RunUntil([] { return false; }); });
+  const MetricsSource metrics([&address](Scrape& scrape) { CollectManager(*address, scrape); });
   WaitForTermination();
   std::_Exit(0);
 }
@@ -74,6 +79,7 @@ int main(int argc, char** argv) {
                  "Create the first pool, over devices, once this many have registered");
   app.add_option("--expect-stores", flags.options.expected_stores,
                  "Create no volume until this many stores have registered");
+  ark::AddMonitoringFlags(app, flags.monitoring);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

@@ -228,6 +228,18 @@ class Cluster:
     def daemon(self, name):
         return next(each for each in self.daemons() if each["name"] == name)
 
+    def metrics_addresses(self):
+        """The (host, port) at which each daemon serves its metrics, by its name."""
+        found = {}
+        for group in self.json("metrics", "targets"):
+            host, port = group["targets"][0].split(":")
+            found[group["labels"]["instance"]] = host, int(port)
+        return found
+
+    def data_listeners(self, name):
+        """All that a daemon listens on, but for its metrics."""
+        return sorted(set(listeners(self.daemon(name)["pid"])) - {self.metrics_addresses()[name]})
+
     def signal(self, number, *names):
         """Signals daemons, each named by its name or role, and returns their pids."""
         daemons = self.daemons()

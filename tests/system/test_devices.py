@@ -5,7 +5,7 @@ import signal
 import subprocess
 from pathlib import Path
 
-from harness import KIB, MIB, PATIENCE, assert_same_bytes, listeners, run, wait_until
+from harness import KIB, MIB, PATIENCE, assert_same_bytes, run, wait_until
 
 
 def chunk_command(cluster, device, *flags):
@@ -28,11 +28,11 @@ def test_threads_keep_their_data_and_ports_through_kill_and_rotten_metadata(
     cluster = make_cluster()
     cluster.up("--device-size", "128M", "--chunk-threads", "2")
     volume, contents = fill(cluster, scratch, rng)
-    ports = sorted(listeners(cluster.daemon("chunk-1")["pid"]))
+    ports = cluster.data_listeners("chunk-1")
     assert len(ports) == 2
     cluster.kill("chunk")
     cluster.up()
-    assert sorted(listeners(cluster.daemon("chunk-1")["pid"])) == ports
+    assert cluster.data_listeners("chunk-1") == ports
 
     devices = [each["path"] for each in cluster.daemons("chunk")]
     cluster.ark("down")

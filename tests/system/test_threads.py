@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from guest import BARE, Machine
-from harness import BUILD_DIR, MIB, ROOT, assert_same_bytes, listeners, run, wait_until
+from harness import BUILD_DIR, MIB, ROOT, assert_same_bytes, run, wait_until
 from probes import PROGRAMS, Program, counting, create_volumes, status_of, threads_of
 
 CPUS = sorted(os.sched_getaffinity(0))
@@ -135,7 +135,7 @@ def test_two_threads_of_a_server_share_nothing(make_cluster, scratch):
     threads = threads_of(pid, "ark-serve")
     assert sorted(cpus_of(pid, "ark-serve")) == sorted([str(CPUS[0]), str(CPUS[-1])])
     rings = sum("io_uring" in str(each.resolve()) for each in Path(f"/proc/{pid}/fd").iterdir())
-    assert rings == len(listeners(pid)) == len(threads) == 2
+    assert rings == len(cluster.data_listeners("chunk-1")) == len(threads) == 2
 
     def activity(thread):
         spent = counts(pid, [thread])

@@ -117,6 +117,8 @@ TEST(LayoutFormat, MatchesItsGoldenTextAndRefusesOthers) {
   ],
   "allowed_uids": [],
   "libvirt": "",
+  "metrics_host": "127.0.0.1",
+  "metrics_port": 0,
   "node": null
 }
 )";

@@ -8,6 +8,7 @@
 
 #include "agent/catalog_requests.h"
 #include "agent/parents.h"
+#include "proto/versions.h"
 
 namespace ark {
 namespace {
@@ -20,6 +21,9 @@ constexpr Duration kDyingHolderPatience = 10s;
 constexpr Duration kHolderRecheck = 5ms;
 constexpr Duration kCloseLimit = 3s;
 constexpr Duration kBulkCloseLimit = 30s;
+// With more than one, NewRing() has to be told which was agreed on.
+static_assert(kRingVersions.oldest == RingHeader::kVersion &&
+              kRingVersions.newest == RingHeader::kVersion);
 
 }  // namespace
 
@@ -237,6 +241,8 @@ class SocketServer::Session {
     }
     AgentMessage reply;
     if (op == AgentOp::kRing) {
+      const auto named = DecodeBody<VersionRange>(body);
+      ARK_CO_TRY(AgreeOnVersion("the ring", named ? named->head : VersionRange(), kRingVersions));
       ARK_CO_ASSIGN(reply.descriptor, volume_->NewRing(socket_));
       co_return reply;
     }

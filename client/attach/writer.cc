@@ -3,6 +3,7 @@
 #include <tuple>
 
 #include "client/attach/restored.h"
+#include "proto/versions.h"
 
 namespace ark {
 namespace {
@@ -91,7 +92,7 @@ Task<Status> Writer::FollowSettings() {
     tee_->SetProtected(info_.settings.protect != 0);
     if (info_.settings.protect != 0 && !tee_->has_ring()) {
       ARK_CO_ASSIGN(const AgentMessage reply,
-                    co_await socket_->Call(AgentOp::kRing, std::string(), kRingLimit));
+                    co_await socket_->Call(AgentOp::kRing, EncodeBody(kRingVersions), kRingLimit));
       ARK_CO_ASSIGN(RingMemory memory, RingMemory::Map(reply.descriptor));
       tee_->AttachRing(std::move(memory));
     }

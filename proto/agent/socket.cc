@@ -12,6 +12,7 @@
 
 #include "base/codec.h"
 #include "base/units.h"
+#include "proto/versions.h"
 
 namespace ark {
 namespace {
@@ -21,6 +22,7 @@ constexpr const char* kSocketName = "agent.sock";
 constexpr std::size_t kOutgoingMessagesMax = 64;
 // What one peer may read before the others get their turn.
 constexpr int kReadsPerTurn = 16;
+static_assert(AgentHeader::kVersion == kAgentSocketVersions.oldest);
 
 using Control = std::array<std::uint64_t, CMSG_SPACE(sizeof(int)) / sizeof(std::uint64_t)>;
 
@@ -125,6 +127,8 @@ void AgentSocket::Send(AgentHeader header, AgentMessage message) {
           false);
     return;
   }
+  header.version = version_;
+  header.newest_version = static_cast<std::uint16_t>(kAgentSocketVersions.newest);
   header.body_bytes = static_cast<std::uint32_t>(message.body.size());
   if (message.descriptor.valid()) header.flags |= AgentHeader::kHasDescriptor;
   message.body.insert(0, AsText(BytesOf(header)));
@@ -196,13 +200,20 @@ Status AgentSocket::Deliver() {
     if (header.magic != AgentHeader::kMagic || header.body_bytes > options_.body_bytes_max) {
       return Error(ErrorCode::kInvalid, "a message on the agent's socket is malformed");
     }
-    if (header.version != AgentHeader::kVersion) {
-      Error refusal(ErrorCode::kUnsupported,
-                    fmt::format("libark and the agent speak versions {} and {} of their protocol; "
-                                "install the same release of both",
-                                header.version, AgentHeader::kVersion));
-      Reply(header, refusal);
-      return refusal;
+    // An agent's refusal is in a version that libark may not know, but its form never changes.
+    const bool refusal = (header.flags & AgentHeader::kReply) != 0 && header.status != 0;
+    if (!refusal) {
+      const bool readable = kAgentSocketVersions.Contains(header.version);
+      const Result<std::uint64_t> agreed = AgreeOnVersion(
+          "the agent's protocol",
+          {header.version,
+           std::max(header.version, readable ? header.newest_version : header.version)},
+          kAgentSocketVersions);
+      if (!agreed) {
+        Reply(header, agreed.error());
+        return agreed.error();
+      }
+      version_ = static_cast<std::uint16_t>(*agreed);
     }
     if (received_.size() < sizeof header + header.body_bytes) break;
     AgentMessage message{.body = received_.substr(sizeof header, header.body_bytes)};

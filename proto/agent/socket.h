@@ -25,7 +25,7 @@ enum class AgentOp : std::uint8_t {
   kSync = 5,       // SyncRequest, a name -> SyncReply, a reason.
   kActivate = 6,   // ActivateRequest -> VolumeInfo, cluster map; with a new lease, its lock.
   // These concern the volume that the connection has activated.
-  kRing = 7,         // -> the descriptor of a new ring.
+  kRing = 7,         // VersionRange -> the descriptor of a new ring.
   kDoorbell = 8,     // No reply.
   kResize = 9,       // A size.
   kDeactivate = 10,  // 1 if no change can still arrive at a chunk server, otherwise 0.
@@ -56,7 +56,8 @@ struct AgentHeader {
   std::uint32_t id = 0;  // Echoed in the reply.
   std::uint32_t body_bytes = 0;
   std::uint16_t status = 0;  // In a reply: 0, or an ErrorCode whose message is the body.
-  std::uint16_t reserved_zero = 0;
+  // The newest version that the sender speaks, if that is above the message's own.
+  std::uint16_t newest_version = 0;
 };
 static_assert(sizeof(AgentHeader) == 20);
 
@@ -120,6 +121,7 @@ class AgentSocket {
   std::deque<Fd> descriptors_;
   std::deque<Outgoing> outgoing_;
   std::uint32_t last_id_ = 0;
+  std::uint16_t version_ = AgentHeader::kVersion;  // The oldest, until the peer has spoken.
   std::map<std::uint32_t, std::weak_ptr<Pending>> pending_;
   Timer read_again_;
   Watch watch_;

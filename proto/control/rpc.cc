@@ -25,6 +25,7 @@
 
 #include "base/log.h"
 #include "proto/control/standing_rpc.h"
+#include "proto/versions.h"
 
 namespace ark {
 namespace {
@@ -39,6 +40,33 @@ constexpr int kKeepaliveMs = 20'000;
 constexpr int kConnectLimitMs = 3000;
 // Our error code travels in the status details, after this.
 constexpr std::string_view kCodePrefix = "ark:";
+// Metadata. A call has "OLDEST-NEWEST", which etcd ignores, and its answer the version agreed on.
+constexpr const char* kVersionsKey = "ark-versions";
+constexpr const char* kVersionKey = "ark-version";
+
+void OfferVersions(grpc::ClientContext& context) {
+  context.AddMetadata(kVersionsKey,
+                      fmt::format("{}-{}", kControlVersions.oldest, kControlVersions.newest));
+}
+
+// A caller that names none, such as a general gRPC tool, is taken to speak the first.
+Status AnswerVersions(grpc::ServerContext& context) {
+  VersionRange offered;
+  const auto& metadata = context.client_metadata();
+  if (const auto found = metadata.find(kVersionsKey); found != metadata.end()) {
+    const char* end = found->second.end();
+    auto parsed = std::from_chars(found->second.begin(), end, offered.oldest);
+    const bool dash = parsed.ec == std::errc() && parsed.ptr != end && *parsed.ptr == '-';
+    if (dash) parsed = std::from_chars(parsed.ptr + 1, end, offered.newest);
+    if (!dash || parsed.ec != std::errc() || parsed.ptr != end || offered.oldest > offered.newest) {
+      return Error(ErrorCode::kInvalid, fmt::format("{} is not OLDEST-NEWEST", kVersionsKey));
+    }
+  }
+  ARK_ASSIGN(const std::uint64_t version,
+             AgreeOnVersion("the control protocol", offered, kControlVersions));
+  context.AddInitialMetadata(kVersionKey, std::to_string(version));
+  return {};
+}
 
 void PrepareGrpc() {
   static std::once_flag once;
@@ -90,6 +118,9 @@ Status FromGrpc(const grpc::Status& status, const std::string& address) {
   }
   std::string cause = status.error_message();
   if (cause.find("Connection refused") != std::string::npos) cause = "connection refused";
+  if (status.error_code() == grpc::StatusCode::UNIMPLEMENTED) {
+    cause = "it does not know this request, so it is of an older release or another kind";
+  }
   if (status.error_code() == grpc::StatusCode::DEADLINE_EXCEEDED) cause = "no answer in time";
   return Error(NearestCode(status.error_code()), fmt::format("{}: {}", address, cause));
 }
@@ -98,6 +129,7 @@ class ClientStream final : public RpcClientStream {
  public:
   ClientStream(std::shared_ptr<grpc::Channel> channel, std::string address, const char* method)
       : channel_(std::move(channel)), address_(std::move(address)) {
+    OfferVersions(context_);
     stream_.reset(grpc::internal::ClientReaderWriterFactory<RpcMessage, RpcMessage>::Create(
         channel_.get(), RpcMethod(method, RpcMethod::BIDI_STREAMING), &context_));
   }
@@ -136,6 +168,7 @@ class Channel final : public RpcChannel {
   Status Call(const char* method, const RpcMessage& request, RpcMessage& response,
               Duration limit) override {
     grpc::ClientContext context;
+    OfferVersions(context);
     context.set_deadline(std::chrono::system_clock::now() + limit);
     const std::shared_ptr<grpc::Channel> channel = Usable();
     return FromGrpc(
@@ -202,6 +235,7 @@ class Server final : public RpcServer, private grpc::Service {
   void AddStream(const char* method, std::function<Status(RpcStream&)> handler) override {
     auto run = [handler = std::move(handler)](Server* /*self*/, grpc::ServerContext* context,
                                               RawServerStream* raw) {
+      if (const Status agreed = AnswerVersions(*context); !agreed) return ToGrpc(agreed);
       ServerStream stream(*context, *raw);
       return ToGrpc(handler(stream));
     };

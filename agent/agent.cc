@@ -25,6 +25,10 @@ constexpr Duration kSyncLimitMax = std::chrono::hours(24);
 constexpr Duration kResolveSyncLimit = 3s;
 constexpr Duration kForwardMargin = 2s;
 constexpr Duration kDrainLimit = 2s;
+// A frozen guest never lets go of its ring, but adds nothing to it either.
+constexpr Duration kDismissalLimit = 2s;
+constexpr Duration kHandOverLimit = 5s;
+constexpr Duration kHandOverRecheck = 2ms;
 constexpr Duration kReportDelay = 50ms;
 constexpr Duration kLookupLimit = 700ms;
 
@@ -314,6 +318,22 @@ Task<> Agent::Drain() {
     }
   }
   for (const auto& sync : syncs) std::ignore = co_await sync;
+  co_await HandOver();
+}
+
+Task<> Agent::HandOver() {
+  const BootTime began = host_.reactor.Now();
+  if (dismiss_) dismiss_();
+  const auto connected = [](const auto& entry) { return entry.second->connected(); };
+  const auto sending = [](const auto& entry) {
+    return entry.second->protector() && entry.second->protector()->sending();
+  };
+  for (;;) {
+    const Duration spent = host_.reactor.Now() - began;
+    const bool awaited = spent < kDismissalLimit && std::ranges::any_of(volumes_, connected);
+    if (spent >= kHandOverLimit || (!awaited && std::ranges::none_of(volumes_, sending))) break;
+    co_await host_.reactor.Sleep(kHandOverRecheck);
+  }
 }
 
 }  // namespace ark

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -37,8 +38,11 @@ class Agent {
   Task<Result<PointDescriptor>> Resolve(PointName point);
   // Whether the catalog calls the restored volume filled, now or within `limit`.
   Task<bool> AwaitFill(VolumeId volume, Duration limit);
-  // Before exiting: gives the stores a moment to take what they lack.
+  // Before exiting: sends the writers away, and gives the stores a moment to take all that they
+  // have handed over. The next agent then goes on without a gap.
   Task<> Drain();
+  // How Drain() sends them away.
+  void OnDismissal(std::function<void()> dismiss) { dismiss_ = std::move(dismiss); }
 
  private:
   void OnCatalog(v1::Catalog catalog);
@@ -53,10 +57,12 @@ class Agent {
   v1::agent::Activity Survey();
   // Blocks until the loop has done so. On any other thread.
   v1::agent::Activity AwaitSurvey();
+  Task<> HandOver();
 
   Host& host_;
   std::string origin_;
   std::string address_;
+  std::function<void()> dismiss_;
   v1::Catalog catalog_;
   WaitQueue catalog_changed_;
   std::map<VolumeId, std::shared_ptr<LocalVolume>> volumes_;

@@ -36,6 +36,7 @@ class SocketServer::Session {
         agent_(server.agent_),
         peer_(peer),
         allowed_(allowed),
+        descriptor_(socket.get()),
         line_(host_.reactor),
         socket_(host_.reactor, std::move(socket),
                 {.body_bytes_max = allowed ? kRequestBytesMax : kBlockBytes,
@@ -45,6 +46,8 @@ class SocketServer::Session {
 
   // A request that changes something is never cancelled half way.
   bool finished() const { return socket_.closed() && changing_ == 0; }
+  // To the peer, this is the agent's end. What it still sends is read.
+  void HangUp() const { shutdown(descriptor_, SHUT_WR); }
 
  private:
   void OnRequest(const AgentHeader& request, std::string body) {
@@ -280,6 +283,7 @@ class SocketServer::Session {
   Agent& agent_;
   ucred peer_;
   bool allowed_;
+  int descriptor_;  // The socket's.
   std::shared_ptr<LocalVolume> volume_;
   Lease lease_;
   bool bulk_ = false;
@@ -301,11 +305,21 @@ SocketServer::SocketServer(Host& host, Agent& agent, Fd listener, std::vector<ui
       watch_(host.reactor, listener_.get(), [this](std::uint32_t) { Accept(); }) {
   allowed_users_.push_back(0);
   allowed_users_.push_back(geteuid());
+  agent_.OnDismissal([this] { Dismiss(); });
 }
 
 SocketServer::~SocketServer() = default;
 
+// A writer that finds the agent gone stops filling its ring, keeps its later changes for the next
+// agent, and connects anew. That succeeds, since the socket still listens, and so it closes the old
+// connection: the sign that the ring is complete. The new one waits unaccepted until the exit.
+void SocketServer::Dismiss() {
+  dismissed_ = true;
+  for (const Session& session : sessions_) session.HangUp();
+}
+
 void SocketServer::Accept() {
+  if (dismissed_) return;
   for (;;) {
     Fd accepted(accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
     if (!accepted.valid()) break;

@@ -20,6 +20,7 @@ class SocketServer {
 
  private:
   class Session;
+  void Dismiss();
   void Accept();
 
   Host& host_;
@@ -27,6 +28,7 @@ class SocketServer {
   Fd listener_;
   std::vector<uid_t> allowed_users_;
   std::list<Session> sessions_;
+  bool dismissed_ = false;
   Deferred sweep_;
   Timer retry_;
   Watch watch_;

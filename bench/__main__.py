@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from bench import footprint, freshness, history, repair, restore, speed, stalls
+from bench import footprint, freshness, history, repair, restarts, restore, speed, stalls
 from bench.cluster import PROTECTED, running_cluster
 from bench.process import BenchError, run
 from bench.report import Report
@@ -21,7 +21,7 @@ from bench.targets import BUILT_IN, CEPH
 
 # These share a cluster of three servers. The others make their own.
 SHARED = {"freshness": freshness.run_section, "stalls": stalls.run_section,
-          "history": history.run_section}
+          "restarts": restarts.run_section, "history": history.run_section}
 SECTIONS = ["speed", *SHARED, "repair", "restore", "footprint"]
 MEDIA = [DISK, MEMORY]
 

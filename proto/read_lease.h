@@ -16,8 +16,9 @@ namespace ark {
 // A FrameHeader flag. On kRead, a lease is proof enough; on kConfirm, the primary takes one.
 inline constexpr std::uint8_t kFlagLease = 8;
 
-// As the primary counts it, from before it asked. A failover may have to wait this long.
-inline constexpr Duration kReadLease = 200ms;
+// As the primary counts it, from before it asked. A change of primary may have to wait this
+// long, also a planned one, which is to stall no guest for 200 ms.
+inline constexpr Duration kReadLease = 100ms;
 // As a replica counts it, from when it answered.
 inline constexpr Duration kReadLeasePromise = kReadLease + kReadLease / 8;
 

@@ -4,6 +4,7 @@
 #include <malloc.h>
 #include <sys/prctl.h>
 
+#include <algorithm>
 #include <atomic>
 #include <charconv>
 #include <cstdio>
@@ -21,6 +22,9 @@ constexpr Duration kRegisterRetryIntervalMin = 20ms;
 constexpr Duration kRegisterRetryIntervalMax = 500ms;
 // A hung device must not hold up a stop, which is as safe as a crash without it.
 constexpr Duration kStopPatience = 2s;
+// Nor must a hung manager.
+constexpr Duration kWithdrawPatience = 1s;
+constexpr Duration kWithdrawRecheck = 10ms;
 
 struct Endpoint {
   std::string WithPort(unsigned number) const { return fmt::format("{}:{}", host, number); }
@@ -75,6 +79,20 @@ class ChunkDaemon {
     return {};
   }
 
+  // Leaves the map while still serving, so that guests wait neither for the exit nor for etcd. To
+  // the protocol, this is a server that has lost touch with the manager.
+  void Withdraw() {
+    if (!serving_) return;
+    const auto done = std::make_shared<std::promise<void>>();
+    const std::future<void> finished = done->get_future();
+    std::thread([this, done] {
+      for (const auto& thread : threads_) thread->Withdraw();
+      while (IsInMap()) std::this_thread::sleep_for(kWithdrawRecheck);
+      done->set_value();
+    }).detach();
+    finished.wait_for(kWithdrawPatience);
+  }
+
   // On any thread.
   [[noreturn]] void Exit(const Status& outcome) {
     exiting_.lock();
@@ -91,6 +109,17 @@ class ChunkDaemon {
   }
 
  private:
+  // False also if no manager says, since then none will change the map either.
+  bool IsInMap() {
+    const auto catalog = manager_.Call(manager_rpc::kGetCatalog, {}, kWithdrawPatience);
+    if (!catalog) return false;
+    const Result<ClusterMap> map = DecodeMap(catalog->map());
+    return map && std::ranges::any_of(servers_, [&](ServerId id) {
+             const Server* server = map->FindServer(id);
+             return server != nullptr && server->up;
+           });
+  }
+
   Status CheckMemory(std::uint32_t threads) const {
     const Status enough = CheckMemoryLimit(options_.memory_bytes, threads);
     return enough ? enough : enough.error().While("--memory-limit");
@@ -136,6 +165,7 @@ class ChunkDaemon {
     auto thread = threads_.begin();
     for (const v1::ServerIdentity& server : response.servers()) {
       Log(LogLevel::kInfo, "serving as server {} of device {}", server.server(), response.device());
+      servers_.emplace_back(server.server());
       (*thread++)->Serve(manager_, {label.cluster, ServerId(server.server()), server.incarnation()},
                          [this](const Error& error) { Exit(AboutDevice(error)); });
     }
@@ -192,8 +222,9 @@ class ChunkDaemon {
   ManagerClient manager_;
   std::optional<Device> device_;
   std::vector<std::unique_ptr<ServerThread>> threads_;
+  std::vector<ServerId> servers_;
   bool disowned_ = false;
-  std::atomic<bool> serving_ = false;  // From then on, threads_ does not change.
+  std::atomic<bool> serving_ = false;  // From then on, threads_ and servers_ do not change.
   std::mutex exiting_;
 };
 
@@ -214,6 +245,7 @@ void RunChunkDaemon(const ChunkOptions& options) {
     if (const Status started = daemon.Start(); !started) daemon.Exit(started);
   }).detach();
   WaitForTermination();
+  daemon.Withdraw();
   daemon.Exit({});
 }
 

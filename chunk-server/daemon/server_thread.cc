@@ -37,7 +37,8 @@ std::vector<ByteRange> UnwrittenIn(const DeviceFile& file, ByteRange share) {
 
 }  // namespace
 
-// Everything but the mailbox and the link is touched only on the serving thread.
+// Everything but the mailbox, and the link at its start and end, is touched only on the serving
+// thread.
 class ServerThread::Parts {
  public:
   Parts(UringReactor& reactor, const DeviceFile& file, ByteRange share)
@@ -91,6 +92,14 @@ class ServerThread::Parts {
     });
   }
 
+  // The link ends on the caller's thread, since that can take seconds.
+  void Withdraw() {
+    const auto link = std::make_shared<std::promise<std::unique_ptr<ServerLink>>>();
+    auto taken = link->get_future();
+    mailbox_.Post([this, link] { link->set_value(std::move(link_)); });
+    taken.get().reset();
+  }
+
   void Stop(std::promise<void>& stopped) {
     mailbox_.Post([this, &stopped] { stopping_ = Quiesce(stopped); });
   }
@@ -120,6 +129,7 @@ class ServerThread::Parts {
   }
 
   void Beat() {
+    if (!link_) return;
     has_news_ = false;
     heartbeat_.Start(kServerHeartbeatInterval);
     const ServerReport report = server_->Report();
@@ -181,6 +191,8 @@ void ServerThread::Serve(ManagerClient& manager, ChunkServer::Identity identity,
                          std::function<void(const Error&)> on_refused) {
   parts_->Serve(manager, identity, std::move(on_refused));
 }
+
+void ServerThread::Withdraw() { parts_->Withdraw(); }
 
 std::future<void> ServerThread::Stop() {
   std::future<void> stopped = stopped_.get_future();

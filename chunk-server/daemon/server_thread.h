@@ -41,6 +41,8 @@ class ServerThread {
   // `on_refused` is called, on any thread, if the manager disowns the server.
   void Serve(ManagerClient& manager, ChunkServer::Identity identity,
              std::function<void(const Error&)> on_refused);
+  // Hangs up on the manager, which then gives its groups to others. It serves on meanwhile.
+  void Withdraw();
   // Stops serving. The result is ready once the device holds the proof of every change.
   std::future<void> Stop();
   // Waits for the device.

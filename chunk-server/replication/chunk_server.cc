@@ -37,6 +37,8 @@ struct ChunkServer::Parts {
   }
 
   Task<Result<Frame>> Answer(FrameHeader header) {
+    // A primary takes a joiner into its term once that answers a ping, and guests would then wait.
+    if (header.op == Op::kPing) co_await context.promises.OutlastForgotten();
     Frame reply;
     reply.header.offset = context.local.free_bytes();
     if (header.op == Op::kPing) co_return reply;

@@ -23,6 +23,8 @@ void Promises::Grant(const ClusterMap& map, GroupKey group) {
       now + kReadLeasePromise;
 }
 
+Task<> Promises::OutlastForgotten() const { return SleepUntil(loop_, forgotten_until_); }
+
 Task<> Promises::Outlast(const ClusterMap& map, GroupKey group) const {
   const HashRange hashes = map.FindPool(group.pool)->HashesOf(group.index);
   const ServerId primary = map.FindGroup(group)->in_sync.front();

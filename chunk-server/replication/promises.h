@@ -19,6 +19,8 @@ class Promises {
   // Waits until no other server than the group's primary may hold a lease on any of its shards. The
   // primary's own need no waiting for, since they ended with its last term.
   Task<> Outlast(const ClusterMap& map, GroupKey group) const;
+  // Waits until what it may have promised before it started has run out.
+  Task<> OutlastForgotten() const;
 
  private:
   Loop& loop_;

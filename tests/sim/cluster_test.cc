@@ -160,7 +160,7 @@ TEST_P(Story, ALeaseDelaysNoWriterWhileItsPrimaryStays) {
   for (int i = 0; i < 20; ++i) cluster_.wires.ResetOne(Member(0).host);
   ASSERT_OK(Do(std::move(write)));
   EXPECT_EQ(version().counter, before.counter + 2) << "the write was not retried";
-  EXPECT_LT(world_.clock.Now() - leased, 200ms);
+  EXPECT_LT(world_.clock.Now() - leased, 100ms);
 }
 
 TEST_P(Story, Trap6RotAtTheEndOfThePrimarysLogDoesNotSettleReplicasBackwards) {

@@ -53,8 +53,9 @@ def test_benchmark_compares_speed_on_both_media(scratch):
 
 @pytest.mark.long
 def test_benchmark_measures_every_other_section(scratch):
-    results = smoke(scratch, "--only", "freshness,stalls,history,repair,restore,footprint")
-    assert {"freshness", "stalls", "snapshots", "repair", "restore", "footprint"} < set(results)
+    results = smoke(scratch, "--only", "freshness,stalls,restarts,history,repair,restore,footprint")
+    assert {"freshness", "stalls", "restarts", "snapshots", "repair", "restore",
+            "footprint"} < set(results)
 
 
 def test_ratios_are_of_medians_and_a_lapse_of_protection_misses(capsys):

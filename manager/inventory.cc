@@ -93,6 +93,7 @@ Result<v1::Topology> Manager::GetTopology(const v1::GetTopologyRequest& /*reques
     *topology.add_pools() = Describe(*leader, pool);
     topology.set_groups(topology.groups() + static_cast<std::uint32_t>(pool.groups.size()));
   }
+  *topology.mutable_maintenance() = records.head.maintenance();
   *topology.mutable_scrub() = records.head.scrub();
   topology.set_scrubbed_groups(static_cast<std::uint32_t>(leader->upkeep().scrubbed_groups()));
   return topology;

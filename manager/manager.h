@@ -78,6 +78,9 @@ class Manager {
   Task<Result<v1::ClusterSettings>> ChangeSettings(v1::ChangeSettingsRequest request);
   Task<Result<v1::ScrubRecord>> StartScrub(v1::StartScrubRequest request);
 
+  // maintenance.cc.
+  Task<Result<v1::Maintenance>> ChangeMaintenance(v1::ChangeMaintenanceRequest request);
+
   // stores.cc.
   Task<Result<v1::ChangeStoreResponse>> ChangeStore(v1::ChangeStoreRequest request);
 

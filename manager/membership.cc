@@ -11,6 +11,11 @@ bool Has(const Servers& servers, ServerId server) {
   return std::ranges::find(servers, server) != servers.end();
 }
 
+// A host in maintenance is let off every group that serves without it.
+bool IsExcused(const ServerView& server, const Pool& pool, const Group& group) {
+  return server.resting && group.in_sync.size() >= pool.write_quorum();
+}
+
 // The changes to one group, in the order in which they are made.
 class GroupStep {
  public:
@@ -28,6 +33,7 @@ class GroupStep {
     Promote(caught_up);
     RecallStandby();
     EvictDown();
+    ReleaseResting();
     TrimToTarget();
     ChoosePrimary(primary);
     // Even members that seem down may be serving, and would leave the standby behind.
@@ -87,6 +93,17 @@ class GroupStep {
     if (up.size() > 1 || (up.size() == 1 && MayStandAlone(up[0]))) KeepOnly(up);
   }
 
+  void ReleaseResting() {
+    Servers kept = group_.in_sync;
+    std::erase_if(kept, [&](ServerId server) { return View(server).resting; });
+    if (kept.size() >= pool_.write_quorum() && UpOf(kept).size() == kept.size() &&
+        (kept.size() > 1 || MayStandAlone(kept[0]))) {
+      group_.in_sync = kept;
+    }
+    std::erase_if(group_.joining,
+                  [&](ServerId server) { return IsExcused(View(server), pool_, group_); });
+  }
+
   void TrimToTarget() {
     if (UpOf(group_.in_sync).size() < group_.in_sync.size()) return;
     Servers kept = group_.in_sync;
@@ -119,26 +136,27 @@ class GroupStep {
 // one copy go first, and progress while other repair is paused.
 void StartJoins(ClusterMap& map, const Evidence& evidence) {
   constexpr std::size_t kMerelyMisplaced = 255;
-  std::map<std::size_t, std::vector<Group*>> by_copies;
+  std::map<std::size_t, std::vector<std::pair<const Pool*, Group*>>> by_copies;
   for (Pool& pool : map.pools) {
     for (Group& group : pool.groups) {
       const std::size_t copies = group.in_sync.size();
       if (copies > 0) {
-        by_copies[copies < pool.replicas ? copies : kMerelyMisplaced].push_back(&group);
+        by_copies[copies < pool.replicas ? copies : kMerelyMisplaced].emplace_back(&pool, &group);
       }
     }
   }
   std::map<ServerId, int> joins;
   for (const auto& [copies, groups] : by_copies) {
-    for (const Group* group : groups) {
+    for (const auto& [pool, group] : groups) {
       if (!group->joining.empty()) ++joins[group->in_sync[0]];
       for (const ServerId server : group->joining) ++joins[server];
     }
-    for (Group* group : groups) {
+    for (const auto& [pool, group] : groups) {
       const ServerId primary = group->in_sync[0];
       if (!evidence.servers.at(primary).up) continue;
       for (const ServerId server : group->target) {
         if (group->HasMember(server) || Has(group->standby, server) ||
+            IsExcused(evidence.servers.at(server), *pool, *group) ||
             !evidence.servers.at(server).up || joins[server] >= kJoinsPerServerMax ||
             (group->joining.empty() && joins[primary] >= kJoinsPerServerMax)) {
           continue;

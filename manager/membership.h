@@ -22,6 +22,7 @@ struct ServerView {
   BootTime down_since{};
   bool gone =
       false;  // Overwritten or removed. A device that merely failed may yet come back whole.
+  bool resting = false;  // Its host is in maintenance.
 };
 
 struct Evidence {

@@ -7,6 +7,7 @@ manager_core_dep = declare_dependency(
     'device_facts.cc',
     'inventory.cc',
     'leader.cc',
+    'maintenance.cc',
     'manager.cc',
     'membership.cc',
     'placement.cc',

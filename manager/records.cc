@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "base/codec.h"
 #include "base/text/quantities.h"
 
@@ -166,9 +168,8 @@ Result<v1::DeviceRecord> Records::FindDevice(const std::string& text) const {
                fmt::format("device {} does not exist; see `ark device ls`", Quote(text)));
 }
 
-bool Records::Knows(const v1::AgentHeartbeat& heartbeat) const {
-  const auto found = agents.find(heartbeat.agent());
-  return found != agents.end() && found->second.origin() == heartbeat.origin();
+bool Records::InMaintenance(const std::string& host) const {
+  return std::ranges::count(head.maintenance(), host) > 0;
 }
 
 const std::string* Records::FindReply(std::uint64_t request_id) const {
@@ -212,6 +213,13 @@ void Change::PutReply(std::uint64_t request_id, std::string response) {
   reply.set_request_id(request_id);
   reply.set_response(std::move(response));
   writes_[Key("replies", base_.head.revision() % kReplySlots)] = EncodeValue(reply);
+}
+
+void Change::SetMaintenance(const std::string& host, bool active) {
+  auto& hosts = *head_.mutable_maintenance();
+  const auto found = std::ranges::find(hosts, host);
+  if (active && found == hosts.end()) head_.add_maintenance(host);
+  if (!active && found != hosts.end()) hosts.erase(found);
 }
 
 void Change::ErasePool(std::uint32_t id) { writes_[Key("pools", id)].clear(); }

@@ -37,8 +37,7 @@ class Records {
   const v1::PoolRecord* FindPool(const std::string& name) const;
   // By id, name or HOST:PATH.
   Result<v1::DeviceRecord> FindDevice(const std::string& text) const;
-  // Whether this agent's name is recorded with its origin.
-  bool Knows(const v1::AgentHeartbeat& heartbeat) const;
+  bool InMaintenance(const std::string& host) const;
   // The answer that was given to this request, if it has been carried out lately.
   const std::string* FindReply(std::uint64_t request_id) const;
 
@@ -79,6 +78,7 @@ class Change {
   void Put(v1::VolumeRecord& volume);
   void PutAgent(const v1::AgentHeartbeat& heartbeat);
   void PutReply(std::uint64_t request_id, std::string response);
+  void SetMaintenance(const std::string& host, bool active);
   void ErasePool(std::uint32_t id);
   void EraseAgent(const std::string& name);
 

@@ -298,6 +298,13 @@ class Diagnosis {
                       Count(scrub.lost_blocks(), "block"), OwnersOfLosses(scrub)),
           "restore the affected volumes, then run `ark scrub --wait`");
     }
+    for (const std::string& host : records_.head.maintenance()) {
+      Add(v1::HEALTH_DEGRADED, "maintenance",
+          fmt::format("node '{}' is in maintenance; its copies are neither kept current nor "
+                      "rebuilt elsewhere",
+                      host),
+          fmt::format("when it is ready, run `ark node maintenance {} --end`", host));
+    }
     if (records_.head.settings().repair_paused()) {
       Add(v1::HEALTH_OK, "repair-paused", "rebalancing, scrubbing and most repair are paused",
           "run `ark rebalance resume`");

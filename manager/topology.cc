@@ -319,6 +319,7 @@ Result<v1::RemoveNodeResponse> DropNode(const v1::RemoveNodeRequest& request, co
     change.Put(device);
   }
   if (has_agent) change.EraseAgent(request.host());
+  change.SetMaintenance(request.host(), false);
   v1::RemoveNodeResponse response;
   response.set_devices(static_cast<std::uint32_t>(leaving.size()));
   return response;

@@ -52,8 +52,9 @@ std::size_t CountGroups(const ClusterMap& map) {
 }
 
 // `map` may have been split since the reports were made, but then its epochs match none of them.
-Evidence Gather(const ServerHealth& health,
-                const std::map<std::uint32_t, v1::DeviceRecord>& devices, const ClusterMap& map) {
+Evidence Gather(const Leader& leader, const std::map<std::uint32_t, v1::DeviceRecord>& devices,
+                const ClusterMap& map) {
+  const ServerHealth& health = leader.health();
   Evidence evidence;
   for (const auto& [id, device] : devices) {
     for (const v1::ServerRecord& server : device.servers()) {
@@ -69,6 +70,7 @@ Evidence Gather(const ServerHealth& health,
           .heard = entry.heard,
           .down_since = entry.down_since,
           .gone = gone,
+          .resting = leader.records().InMaintenance(device.host()),
       };
     }
   }
@@ -158,7 +160,7 @@ void Upkeep::Plan(const Leader& leader, Change& change) {
   PlanScrub(leader, change);
   ClusterMap map = *records.map;
   PlacePools(leader, devices, map);
-  const Evidence evidence = Gather(leader.health(), devices, map);
+  const Evidence evidence = Gather(leader, devices, map);
   for (Server& server : map.servers) server.up = evidence.servers.at(server.id).up;
   AdvanceMembership(map, evidence);
   DropRemovedServers(records, map);
@@ -186,7 +188,7 @@ void Upkeep::ReviewDevices(const Leader& leader, Devices& devices, Change& chang
       if (entry.up && entry.report) {
         server.set_out(false);
         device.set_overwritten(false);
-      } else if (!entry.up && !server.out()) {
+      } else if (!entry.up && !server.out() && !leader.records().InMaintenance(device.host())) {
         const BootTime due = entry.down_since + out_after;
         server.set_out(leader.Now() >= due);
         if (server.out()) Log(LogLevel::kWarning, "server {} is out", server.id());

@@ -1,2 +1,11 @@
-cli_sources += files('repair.cc', 'topology.cc')
-cli_needs += admin_messages_dep
+cli_sources += files(
+  'doctor/cluster.cc',
+  'doctor/command.cc',
+  'doctor/device.cc',
+  'doctor/host.cc',
+  'doctor/software.cc',
+  'maintenance.cc',
+  'repair.cc',
+  'topology.cc',
+)
+cli_needs += [admin_messages_dep, uring_dep]

@@ -111,14 +111,17 @@ Status ListNodes(Invocation& call) {
   Json json = Json::Array();
   Table table{{"NAME", "RACK", "AGENT", "DEVICES", "USED", "CAPACITY"}};
   for (const auto& [name, node] : nodes) {
+    const bool resting = std::ranges::count(topology.maintenance(), name) > 0;
     json.Push(Json::Object({{"name", name},
                             {"rack", node.rack},
+                            {"maintenance", resting},
                             {"agent", node.agent},
                             {"devices", node.devices},
                             {"used", node.used},
                             {"capacity", node.capacity}}));
-    table.push_back({name, node.rack, node.agent, std::to_string(node.devices),
-                     FormatSize(node.used), FormatSize(node.capacity)});
+    table.push_back({resting ? name + " (maintenance)" : name, node.rack, node.agent,
+                     std::to_string(node.devices), FormatSize(node.used),
+                     FormatSize(node.capacity)});
   }
   call.Report(json, FormatListing(table));
   return {};

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "proto/control/admin.pb.h"
 #include "proto/control/etcd.pb.h"
 #include "proto/control/standing_rpc.h"
 
@@ -18,6 +19,19 @@ constexpr Duration kQuickLimit = 900ms;
 constexpr Duration kCommitLimit = 2s;
 constexpr Duration kBulkLimit = 10s;
 
+void InspectEndpoint(RpcChannel& channel, v1::EtcdEndpoint& endpoint) {
+  const BootTime asked = SystemClock().Now();
+  pb::StatusResponse status;
+  const Status answered =
+      channel.Call("/etcdserverpb.Maintenance/Status", pb::StatusRequest(), status, kCommitLimit);
+  if (!answered) return endpoint.set_failure(answered.error().message());
+  endpoint.set_answer_ns((SystemClock().Now() - asked).count());
+  endpoint.set_version(status.version());
+  endpoint.set_database_bytes(static_cast<std::uint64_t>(status.dbsize()));
+  endpoint.set_has_leader(status.leader() != 0);
+  *endpoint.mutable_alarms() = status.errors();
+}
+
 }  // namespace
 
 EtcdStore::EtcdStore(Loop& loop, Mailbox& mailbox, const std::vector<std::string>& endpoints)
@@ -27,6 +41,7 @@ EtcdStore::EtcdStore(Loop& loop, Mailbox& mailbox, const std::vector<std::string
     constexpr std::string_view kScheme = "http://";
     if (endpoint.starts_with(kScheme)) endpoint.remove_prefix(kScheme.size());
     channels_.push_back(StandingChannelTo(std::string(endpoint)));
+    addresses_.emplace_back(endpoint);
   }
   for (int i = 0; i < kThreads; ++i) threads_.emplace_back([this] { Work(); });
 }
@@ -38,6 +53,15 @@ EtcdStore::~EtcdStore() {
   }
   changed_.notify_all();
   for (std::thread& thread : threads_) thread.join();
+}
+
+void EtcdStore::Inspect(v1::Inspection& inspection) const {
+  std::vector<std::jthread> askers;
+  for (std::size_t i = 0; i < channels_.size(); ++i) {
+    v1::EtcdEndpoint& endpoint = *inspection.add_etcd();
+    endpoint.set_address(addresses_[i]);
+    askers.emplace_back(InspectEndpoint, std::ref(*channels_[i]), std::ref(endpoint));
+  }
 }
 
 void EtcdStore::Work() {

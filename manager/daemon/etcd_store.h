@@ -14,6 +14,10 @@
 
 namespace ark {
 
+namespace v1 {
+class Inspection;
+}
+
 // A real etcd. Calls block threads of its own, and move to the next endpoint after a failure.
 class EtcdStore final : public KeyValueStore {
  public:
@@ -27,6 +31,9 @@ class EtcdStore final : public KeyValueStore {
   Task<Status> RenewLease(Lease lease) override;
   Task<Status> Compact(Revision revision) override;
 
+  // Adds what each endpoint says of itself. Blocks, and is safe on any thread.
+  void Inspect(v1::Inspection& inspection) const;
+
  private:
   template <typename Response, typename Request>
   Task<Result<Response>> Call(const char* method, Request request, Duration limit);
@@ -36,6 +43,7 @@ class EtcdStore final : public KeyValueStore {
 
   Loop& loop_;
   Mailbox& mailbox_;
+  std::vector<std::string> addresses_;
   std::vector<std::shared_ptr<RpcChannel>> channels_;
   std::atomic<std::size_t> current_ = 0;
 

@@ -116,9 +116,14 @@ Service::Service(Loop& loop, Mailbox& mailbox, RpcServer& server, bool alone)
   add(manager_rpc::kChangeDevice, &Manager::ChangeDevice);
   add(manager_rpc::kChangeStore, &Manager::ChangeStore);
   add(manager_rpc::kRemoveNode, &Manager::RemoveNode);
+  add(manager_rpc::kChangeMaintenance, &Manager::ChangeMaintenance);
   add(manager_rpc::kGetRebalance, &Manager::GetRebalance);
   add(manager_rpc::kChangeSettings, &Manager::ChangeSettings);
   add(manager_rpc::kStartScrub, &Manager::StartScrub);
+  server.AddUnary<v1::InspectRequest>(manager_rpc::kInspect.path,
+                                      [this](const v1::InspectRequest& request) {
+                                        return Result<v1::Inspection>(Inspect(request));
+                                      });
   server.AddStream(manager_rpc::kServerSession, [this](RpcStream& stream) {
     return Converse<v1::ServerHeartbeat>(stream, v1::ServerUpdate());
   });
@@ -130,7 +135,18 @@ Service::Service(Loop& loop, Mailbox& mailbox, RpcServer& server, bool alone)
   });
 }
 
-void Service::Start(KeyValueStore& store, const ManagerOptions& options) {
+v1::Inspection Service::Inspect(const v1::InspectRequest& request) {
+  v1::Inspection inspection;
+  if (request.etcd()) {
+    OnLoop<const EtcdStore*>(mailbox_, tasks_, [this] { return etcd_; })->Inspect(inspection);
+  }
+  inspection.set_release(ARK_VERSION);
+  inspection.set_now_ns(SystemClock().WallNow().time_since_epoch().count());
+  return inspection;
+}
+
+void Service::Start(EtcdStore& store, const ManagerOptions& options) {
+  etcd_ = &store;
   manager_ = std::make_unique<Manager>(loop_, store, options, [this] {
     snapshot_stale_ = true;
     broadcast_.Schedule();

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "base/mailbox.h"
+#include "manager/daemon/etcd_store.h"
 #include "manager/manager.h"
 #include "proto/control/rpc.h"
 
@@ -20,7 +21,7 @@ class Service {
   // A manager that is `alone` sends no keepalives, since its peers have no other to turn to.
   Service(Loop& loop, Mailbox& mailbox, RpcServer& server, bool alone);
   // On the loop's thread, before the loop runs.
-  void Start(KeyValueStore& store, const ManagerOptions& options);
+  void Start(EtcdStore& store, const ManagerOptions& options);
 
  private:
   // One stream from a server, agent or store.
@@ -58,12 +59,14 @@ class Service {
   std::function<void()> Refresher(Session& session, const v1::StoreHeartbeat& first);
   std::function<void()> CatalogRefresher(Session& session, const std::string& agent);
   void Broadcast();
+  v1::Inspection Inspect(const v1::InspectRequest& request);
 
   Loop& loop_;
   Mailbox& mailbox_;
   RpcServer& server_;
   const Duration keepalive_interval_;
   // The rest is for the loop's thread.
+  const EtcdStore* etcd_ = nullptr;
   std::unique_ptr<Manager> manager_;
   Snapshot snapshot_;
   bool snapshot_stale_ = true;

@@ -14,6 +14,8 @@ inline constexpr Method<v1::RemovePoolRequest, v1::PoolRecord> kRemovePool{"/ark
 inline constexpr Method<v1::ChangeDeviceRequest, v1::DeviceRecord> kChangeDevice{"/ark.v1.Admin/ChangeDevice"};
 inline constexpr Method<v1::ChangeStoreRequest, v1::ChangeStoreResponse> kChangeStore{"/ark.v1.Admin/ChangeStore"};
 inline constexpr Method<v1::RemoveNodeRequest, v1::RemoveNodeResponse> kRemoveNode{"/ark.v1.Admin/RemoveNode"};
+inline constexpr Method<v1::ChangeMaintenanceRequest, v1::Maintenance> kChangeMaintenance{"/ark.v1.Admin/ChangeMaintenance"};
+inline constexpr Method<v1::InspectRequest, v1::Inspection> kInspect{"/ark.v1.Admin/Inspect"};
 inline constexpr Method<v1::GetRebalanceRequest, v1::Rebalance> kGetRebalance{"/ark.v1.Admin/GetRebalance"};
 inline constexpr Method<v1::ChangeSettingsRequest, v1::ClusterSettings> kChangeSettings{"/ark.v1.Admin/ChangeSettings"};
 inline constexpr Method<v1::StartScrubRequest, v1::ScrubRecord> kStartScrub{"/ark.v1.Admin/StartScrub"};

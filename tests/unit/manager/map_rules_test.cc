@@ -134,6 +134,7 @@ TEST(Membership, NoSequenceOfEventsPutsAStaleServerInSync) {
         const bool up = random() % 3 != 0;
         evidence.servers[id] = {up, random() % 2 == 0, !up && random() % 4 == 0,
                                 !up && random() % 8 == 0, BootTime(random() % 4 * 1s)};
+        evidence.servers[id].resting = run % 2 == 1 && random() % 4 == 0;
       }
       if (random() % 2 == 0) {
         evidence.caught_up[{PoolId(1), 0}] = group.joining;

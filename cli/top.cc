@@ -81,7 +81,13 @@ class Sampler {
     auto status = manager_.Call(manager_rpc::kGetStatus, {}, kAnswerLimit);
     const Status found = status ? FindAgents(kAnswerLimit) : status.error();
     if (!found) frame.warnings.push_back(found.error().message());
-    if (status) frame.status = std::move(*status);
+    if (status) {
+      // The catalog soon forgets a dead agent, whose guests may well be running.
+      for (const v1::MemberStatus& member : status->members()) {
+        if (member.role() == "agent") addresses_.try_emplace(member.name());
+      }
+      frame.status = std::move(*status);
+    }
     Activities now = AskAgents(frame);
     for (const auto& [agent, activity] : now) {
       if (const auto before = last_.find(agent); before != last_.end()) {

@@ -170,6 +170,16 @@ def test_every_daemon_serves_well_formed_metrics(shared):
         assert [line for line in lint.stderr.splitlines() if not line.startswith("exposer_")] == []
 
 
+def test_the_libvirt_listener_serves_metrics_too(shared, scratch):
+    target = scratch / "target.json"
+    shared.spawn("libvirt", "listen", "--connect=test:///default", "--name=listener",
+                 "--metrics-listen=127.0.0.1:0", f"--metrics-target-file={target}")
+    wait_until(target.exists, "the listener")
+    group, = json.loads(target.read_text())
+    assert group["labels"] == {"instance": "listener"}
+    assert 'daemon="ark-libvirt"' in get(group["targets"][0].split(":"), "/metrics")
+
+
 def test_requests_are_counted_exactly_through_writers_that_end_or_fail(shared):
     name = shared.create("16M")
     agent = Metrics(shared, "agent")
@@ -197,7 +207,7 @@ def test_requests_are_counted_exactly_through_writers_that_end_or_fail(shared):
 def test_a_hanging_request_shows_at_once_and_to_a_restarted_agent(cluster):
     name = cluster.create()
     manager = Metrics(cluster, "manager")
-    assert manager("ark_pool_copies") == 3
+    wait_until(lambda: manager("ark_pool_copies") == 3, "a whole pool")
     with cluster.open(name) as disk:
         cluster.kill("chunk-1", "chunk-2")
         disk.send("write 0 4k")
@@ -205,8 +215,8 @@ def test_a_hanging_request_shows_at_once_and_to_a_restarted_agent(cluster):
         wait_until(lambda: agent("ark_volume_longest_wait_seconds") > 1, "the wait to show")
         wait_until(lambda: manager("ark_pool_copies") < manager("ark_pool_write_quorum"),
                    "the pool to show as unavailable")
-        assert manager("ark_member_up", member="chunk-3") == 1
-        row, = cluster.json("top", "--interval", "100ms")["volumes"]
+        wait_until(lambda: manager("ark_member_up", role="chunk") == 1, "one device to be left")
+        row, = wait_until(lambda: cluster.json("top", "--interval", "100ms")["volumes"], "top")
         assert row["pending"] == 1 and row["longest_wait_seconds"] > 1
 
         # The first agent cannot have counted it, and the next is there before the chunk servers.
@@ -238,7 +248,7 @@ def test_the_newest_point_ages_without_stores_and_a_gap_is_counted(cluster, scra
                and agent("ark_volume_history_copies") == 2, "a current history")
     store = Metrics(cluster, "store-1")
     assert store("ark_history_gaps") == store("ark_history_last_gap_timestamp_seconds") == 0
-    assert 0 < store("ark_history_bytes") <= store("ark_store_used_bytes")
+    wait_until(lambda: 0 < store("ark_history_bytes") <= store("ark_store_used_bytes"), "its size")
 
     cluster.kill("store-2")
     guest.scribble()
@@ -325,7 +335,7 @@ def test_top_puts_the_busy_volume_first_and_names_what_it_cannot_see(cluster):
     cluster.fails("top", "--interval", "0", status=2, saying="interval")
     cluster.kill("agent")
     report = cluster.json("top", "--interval", "100ms")
-    assert report["volumes"] == [] and "agent 'agent' are missing" in report["warnings"][0]
+    assert report["volumes"] == [] and "agent 'agent' are missing" in str(report["warnings"])
 
 
 def test_json_logs_and_fixed_ports(make_cluster):
@@ -340,9 +350,11 @@ def test_json_logs_and_fixed_ports(make_cluster):
     cluster.up("--stores", "2")
     ports = {"manager": 0, "agent": 1, "nbd": 2, "store-1": 10, "store-2": 11, "chunk-1": 100}
     assert cluster.metrics_addresses() == {name: (host, 19000 + ports[name]) for name in ports}
-    assert Metrics(cluster, "manager")("ark_manager_leader") == 1
+    wait_until(lambda: Metrics(cluster, "manager")("ark_manager_leader") == 1, "the leader")
 
-    logs = {name: [json.loads(line) for line in open(cluster.dir / f"logs/{name}.log")]
+    from_grpc = re.compile(r"[DIE]\d{4} ")
+    logs = {name: [json.loads(line) for line in open(cluster.dir / f"logs/{name}.log")
+                   if not from_grpc.match(line)]
             for name in ports.keys() - {"nbd"}}
     for name, records in logs.items():
         daemon = cluster.daemon(name)

@@ -172,6 +172,11 @@ bool Records::InMaintenance(const std::string& host) const {
   return std::ranges::count(head.maintenance(), host) > 0;
 }
 
+bool Records::Knows(const v1::AgentHeartbeat& heartbeat) const {
+  const auto found = agents.find(heartbeat.agent());
+  return found != agents.end() && found->second.origin() == heartbeat.origin();
+}
+
 const std::string* Records::FindReply(std::uint64_t request_id) const {
   const auto found = replies_.find(request_id);
   return found == replies_.end() ? nullptr : &found->second;

@@ -38,6 +38,8 @@ class Records {
   // By id, name or HOST:PATH.
   Result<v1::DeviceRecord> FindDevice(const std::string& text) const;
   bool InMaintenance(const std::string& host) const;
+  // Whether this agent's name is recorded with its origin.
+  bool Knows(const v1::AgentHeartbeat& heartbeat) const;
   // The answer that was given to this request, if it has been carried out lately.
   const std::string* FindReply(std::uint64_t request_id) const;
 

@@ -1,18 +1,19 @@
 #include <fmt/core.h>
-#include <unistd.h>
 
-#include <CLI/CLI.hpp>
-#include <array>
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
 #include <thread>
 
 #include "agent/socket_server.h"
-#include "base/daemon_flags.h"
+#include "base/daemon.h"
 #include "base/epoll_reactor.h"
+#include "base/flags/daemon_flags.h"
+#include "base/flags/monitoring_flags.h"
 #include "base/log.h"
 #include "base/text/quantities.h"
+#include "base/units.h"
+#include "proto/control/manager_client.h"
 
 namespace ark {
 namespace {
@@ -22,34 +23,56 @@ struct Flags {
   std::string data;
   std::string name;
   std::string listen = "127.0.0.1:0";
-  std::string memory = "64M";
-  std::string spool = "1G";
+  std::uint64_t memory_bytes = 64 * kMiB;
+  std::uint64_t spool_bytes = kGiB;
   std::vector<uid_t> allowed_users;
   Monitoring monitoring;
+  std::vector<std::string> managers;
 };
 
-std::string HostName() {
-  std::array<char, 256> name{};
-  gethostname(name.data(), name.size() - 1);
-  return name.data();
+void AddOptions(CLI::App& app, Flags& flags) {
+  AddAddresses(app, "--manager", flags.managers,
+               "The managers, which it then lists in cluster.json for this host's other programs");
+  AddAddress(app, "--listen", flags.listen, "Where the other agents reach it; port 0 picks one");
+  app.add_option("--name", flags.name,
+                 "Unique in the cluster, and the same after a restart; by default the host's name");
+  AddUsers(app, "--allow-uid", flags.allowed_users, "Another user who may open volumes");
+  app.add_option("--dir", flags.ark_dir, "The folder with cluster.json, and for agent.sock")
+      ->type_name("FOLDER")
+      ->required();
+  app.add_option("--data", flags.data, "The folder for the spool and the writers' locks")
+      ->type_name("FOLDER")
+      ->required();
+  AddParsed(app, "--memory", flags.memory_bytes, ParseSize,
+            "Unsent history that one volume may keep in memory; all together get four times this")
+      ->type_name("SIZE")
+      ->default_str(FormatSize(flags.memory_bytes));
+  AddParsed(app, "--spool", flags.spool_bytes, ParseSize, "The same on disk")
+      ->type_name("SIZE")
+      ->default_str(FormatSize(flags.spool_bytes));
 }
 
 // Returns only if it cannot start.
 Status Serve(const Flags& flags) {
   ARK_TRY(StartMonitoring(flags.monitoring, "ark-agent", flags.name));
   FeedBudget budget{.spool_folder = flags.data};
-  ARK_ASSIGN(budget.memory_bytes_max, ParseSize(flags.memory));
-  ARK_ASSIGN(budget.spool_bytes_max, ParseSize(flags.spool));
+  budget.memory_bytes_max = flags.memory_bytes;
+  budget.spool_bytes_max = flags.spool_bytes;
   std::error_code error;
   std::filesystem::create_directories(flags.data, error);
   if (error) return Error::FromErrno(error.value(), "creating " + flags.data);
   ARK_ASSIGN(Fd listener, ListenAsAgent(flags.ark_dir));
+  // Only if it differs, since a full disk must not keep the agent from starting.
+  if (!flags.managers.empty() &&
+      ReadClusterConfig(flags.ark_dir).value_or(std::vector<std::string>()) != flags.managers) {
+    ARK_TRY(WriteClusterConfig(flags.ark_dir, flags.managers));
+  }
   ARK_ASSIGN(WriterLocks locks, WriterLocks::Open(flags.data + "/writers"));
   ARK_ASSIGN(const auto reactor, EpollReactor::Create());
 
   Host host(*reactor, flags.name, flags.ark_dir, std::move(budget), std::move(locks));
   Agent agent(host, fmt::format("{} on {} ({})", std::filesystem::canonical(flags.data).string(),
-                                HostName(), flags.listen.substr(0, flags.listen.rfind(':'))));
+                                ThisHostName(), flags.listen.substr(0, flags.listen.rfind(':'))));
   ARK_TRY(agent.Listen(flags.listen));
   const SocketServer server(host, agent, std::move(listener), flags.allowed_users);
   Log(LogLevel::kInfo, "agent '{}' is serving {}", flags.name, flags.ark_dir);
@@ -69,28 +92,12 @@ Status Serve(const Flags& flags) {
 }  // namespace ark
 
 int main(int argc, char** argv) try {
-  ark::Flags flags{.name = ark::HostName()};
+  ark::Flags flags{.name = ark::ThisHostName()};
   CLI::App app("Attaches this host's Ark volumes, and streams their history to the stores.",
                "ark-agent");
-  app.set_version_flag("--version", "ark-agent " ARK_VERSION);
-  app.add_option("--dir", flags.ark_dir, "The folder with cluster.json, and for agent.sock")
-      ->required();
-  app.add_option("--data", flags.data, "The folder for the spool and the writers' locks")
-      ->required();
-  app.add_option("--name", flags.name, "Unique in the cluster, and the same after a restart")
-      ->capture_default_str();
-  app.add_option("--listen", flags.listen, "HOST:PORT for the other agents")->capture_default_str();
-  app.add_option("--memory", flags.memory, "Unsent history that one volume may keep in memory")
-      ->capture_default_str();
-  app.add_option("--spool", flags.spool, "And on disk; all volumes get four times each")
-      ->capture_default_str();
-  app.add_option("--allow-uid", flags.allowed_users, "Another user who may open volumes");
+  ark::AddOptions(app, flags);
   ark::AddMonitoringFlags(app, flags.monitoring);
-  try {
-    app.parse(argc, argv);
-  } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : 2;
-  }
+  if (const auto status = ark::ParseDaemonFlags(app, argc, argv)) return *status;
   ark::InitDaemon("ark-agent");
   fmt::print(stderr, "error: {}\n", ark::Serve(flags).error().message());
   return 1;

@@ -42,6 +42,6 @@ ark_agent = executable(
   'parents.cc',
   'socket_server.cc',
   'writer_locks.cc',
-  dependencies: [agent_messages_dep, chunk_client_dep, control_dep, daemon_dep, history_dep, protector_dep, restoring_dep, dependency('CLI11')],
+  dependencies: [agent_messages_dep, chunk_client_dep, control_dep, daemon_dep, history_dep, protector_dep, restoring_dep, flags_dep],
   install: true,
 )

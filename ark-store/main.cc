@@ -1,12 +1,10 @@
-#include <unistd.h>
-
-#include <CLI/CLI.hpp>
-#include <array>
 #include <filesystem>
 #include <iostream>
 
 #include "ark-store/daemon.h"
-#include "base/daemon_flags.h"
+#include "base/daemon.h"
+#include "base/flags/daemon_flags.h"
+#include "base/flags/monitoring_flags.h"
 #include "base/text/quantities.h"
 #include "base/units.h"
 
@@ -15,10 +13,32 @@ namespace {
 
 constexpr std::uint64_t kQuotaBytesMin = kMiB;
 
-std::string HostName() {
-  std::array<char, 256> name{};
-  gethostname(name.data(), name.size() - 1);
-  return name.data();
+Result<std::uint64_t> ParseQuota(std::string_view text) {
+  ARK_ASSIGN(const std::uint64_t bytes, ParseSize(text));
+  if (bytes < kQuotaBytesMin) return Error(ErrorCode::kInvalid, "it must be at least 1M");
+  return bytes;
+}
+
+void AddOptions(CLI::App& app, StoreDaemonOptions& options) {
+  AddAddresses(app, "--manager", options.managers, "The managers");
+  app.add_option("--dir", options.ark_dir, "Or the folder whose cluster.json lists them")
+      ->type_name("FOLDER");
+  AddAddress(app, "--listen", options.rpc_address,
+             "Where agents and managers reach it; port 0 picks one");
+  AddAddress(app, "--data-listen", options.data_address,
+             "Where points are read; by default a free port of the same host");
+  app.add_option("--data", options.folder, "The store's folder; made if missing")
+      ->type_name("FOLDER")
+      ->required();
+  app.add_option("--layers", options.layer_folder, "Another folder, for merged layers")
+      ->type_name("FOLDER");
+  app.add_option("--key-file", options.key_file, "Encrypts a new store; see 'ark key create'")
+      ->type_name("FILE");
+  AddParsed(app, "--store-size", options.quota_bytes, ParseQuota,
+            "The most that history may take, such as 500G")
+      ->type_name("SIZE");
+  app.add_option("--name", options.name, "Unique in the cluster; by default the host's name");
+  app.add_option("--host", options.host, "The machine; by default the host's name");
 }
 
 int Fail(const std::string& message, int status) {
@@ -27,35 +47,13 @@ int Fail(const std::string& message, int status) {
 }
 
 int Main(int argc, char** argv) {
-  StoreDaemonOptions options{.name = HostName(), .host = HostName(), .rpc_address = "127.0.0.1:0"};
-  std::string quota;
-  CLI::App app("Keeps the history of Ark volumes, and serves their past points", "ark-store");
-  app.set_version_flag("--version", "ark-store " ARK_VERSION);
-  app.add_option("--data", options.folder, "The store's folder; made if missing")->required();
-  app.add_option("--layers", options.layer_folder, "Another folder, for merged layers");
-  app.add_option("--key-file", options.key_file, "Encrypts a new store; see 'ark key create'");
-  app.add_option("--store-size", quota, "The most that history may take, such as 500G");
-  app.add_option("--name", options.name, "Unique in the cluster")->capture_default_str();
-  app.add_option("--host", options.host, "The machine's name")->capture_default_str();
-  app.add_option("--listen", options.rpc_address, "HOST:PORT for gRPC")->capture_default_str();
-  app.add_option("--data-listen", options.data_address,
-                 "HOST:PORT for reading points; by default a free port of the same host");
-  app.add_option("--dir", options.ark_dir, "The folder with cluster.json");
-  app.add_option("--manager", options.managers, "The managers' addresses, in place of --dir")
-      ->delimiter(',');
+  StoreDaemonOptions options{
+      .name = ThisHostName(), .host = ThisHostName(), .rpc_address = "127.0.0.1:0"};
+  CLI::App app("Keeps the history of Ark volumes, and serves their past points.", "ark-store");
+  AddOptions(app, options);
   Monitoring monitoring;
   AddMonitoringFlags(app, monitoring);
-  try {
-    app.parse(argc, argv);
-  } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : 2;
-  }
-  if (!quota.empty()) {
-    const auto bytes = ParseSize(quota);
-    if (!bytes) return Fail("--store-size: " + bytes.error().message(), 2);
-    if (*bytes < kQuotaBytesMin) return Fail("--store-size must be at least 1M", 2);
-    options.quota_bytes = *bytes;
-  }
+  if (const auto status = ParseDaemonFlags(app, argc, argv)) return *status;
   if (options.data_address.empty()) {
     options.data_address = options.rpc_address.substr(0, options.rpc_address.rfind(':')) + ":0";
   }

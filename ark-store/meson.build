@@ -44,6 +44,6 @@ ark_store = executable(
   'main.cc',
   'metrics.cc',
   'pacer.cc',
-  dependencies: [store_dep, history_dep, daemon_dep, dependency('CLI11')],
+  dependencies: [store_dep, history_dep, daemon_dep, flags_dep],
   install: true,
 )

@@ -28,6 +28,7 @@ base_dep = declare_dependency(
 )
 
 subdir('text')
+subdir('flags')
 subdir('metrics')
 subdir('uring')
 

@@ -21,6 +21,7 @@ using Words = std::vector<std::string>;
 
 constexpr std::array<std::string_view, 5> kHeadings{"A cluster on this machine", "Volumes",
                                                     "Images and restores", "History", "Operations"};
+constexpr const char* kVersion = "ark " ARK_VERSION "\n";
 
 Error Wrong(std::string message) { return {ErrorCode::kInvalid, std::move(message)}; }
 
@@ -121,12 +122,29 @@ CLI::Option* Declare(CLI::App& app, const Parameter& parameter) {
   return option->required(parameter.required && parameter.kind != Kind::kProgram);
 }
 
+// --store-dir is last.
+std::vector<Parameter> GlobalParameters() {
+  return {Flag("--json", "Answer in JSON"), Flag("--yes", "Do not ask before destroying data"),
+          RepeatedOption("--store-dir", "DIR", "A store's folder; one flag for each")};
+}
+
+ManualParameter Describe(const Parameter& parameter) {
+  const bool volume = parameter.name.starts_with("NAME") || parameter.name == "POINT";
+  return {.name = parameter.name,
+          .value = parameter.value_name,
+          .help = parameter.help,
+          .fallback = parameter.fallback,
+          .required = parameter.required,
+          .repeated = parameter.kind == Kind::kArguments || parameter.kind == Kind::kOptions ||
+                      parameter.kind == Kind::kProgram,
+          .names_volume = volume,
+          .is_program = parameter.kind == Kind::kProgram};
+}
+
 Result<CommandLine> ParseParameters(const Command& command, Words words) {
   const Words program = TakeProgram(command, words);
   std::vector<Parameter> parameters = command.parameters;
-  parameters.push_back(Flag("--json", "Answer in JSON"));
-  parameters.push_back(Flag("--yes", "Do not ask before destroying data"));
-  parameters.push_back(RepeatedOption("--store-dir", "DIR", "A store's folder; one flag for each"));
+  for (const Parameter& global : GlobalParameters()) parameters.push_back(global);
 
   const auto wrong = [&command](std::string_view reason) {
     return Wrong(fmt::format("{0}: {1}; see 'ark {0} --help'", command.name, reason));
@@ -136,10 +154,13 @@ Result<CommandLine> ParseParameters(const Command& command, Words words) {
   try {
     for (const Parameter& parameter : parameters) options.push_back(Declare(app, parameter));
     if (!command.on_store_dirs) options.back()->group("");
+    app.set_version_flag("--version", kVersion)->group("");
     std::ranges::reverse(words);
     app.parse(words);
   } catch (const CLI::CallForHelp&) {
     return CommandLine{.help = app.help()};
+  } catch (const CLI::CallForVersion&) {
+    return CommandLine{.help = kVersion};
   } catch (const CLI::Error& error) {
     return wrong(error.what());
   }
@@ -167,7 +188,7 @@ Result<CommandLine> ParseParameters(const Command& command, Words words) {
 Result<CommandLine> ParseCommandLine(const CommandList& commands, std::vector<std::string> words) {
   if (const auto first = SkipGlobals(words); first != words.end()) {
     if (*first == "--version" || *first == "version") {
-      return CommandLine{.help = "ark " ARK_VERSION "\n"};
+      return CommandLine{.help = kVersion};
     }
     if (*first == "help") *first = "--help";
   }
@@ -178,6 +199,7 @@ Result<CommandLine> ParseCommandLine(const CommandList& commands, std::vector<st
   }
   const std::string prefix = name.empty() ? "" : name + " ";
   if (const auto word = SkipGlobals(words); word != words.end()) {
+    if (*word == "--version") return CommandLine{.help = kVersion};
     return Wrong(fmt::format("unknown {} {}; see 'ark {}--help'",
                              IsOption(*word) ? "option" : "command", Quote(prefix + *word),
                              prefix));
@@ -185,6 +207,40 @@ Result<CommandLine> ParseCommandLine(const CommandList& commands, std::vector<st
   const std::string overview = Overview(commands, name);
   if (std::ranges::any_of(words, IsHelp)) return CommandLine{.help = overview};
   return Wrong("a command is required\n" + overview);
+}
+
+Manual DescribeCommands(const CommandList& commands) {
+  Manual manual{.program = "ark",
+                .summary = "replicated disks for QEMU that can be restored to any past second"};
+  for (const Parameter& global : GlobalParameters()) manual.options.push_back(Describe(global));
+  manual.options.push_back({.name = "--help", .help = "Describe the command"});
+  manual.options.push_back({.name = "--version", .help = "Print the version"});
+  for (const auto& [section, command] : commands) {
+    ManualCommand entry{command.name, command.summary,
+                        std::string(kHeadings.at(static_cast<std::size_t>(section)))};
+    if (command.on_store_dirs) {
+      entry.parameters.push_back(Describe(GlobalParameters().back().Required()));
+    }
+    for (const Parameter& parameter : command.parameters) {
+      entry.parameters.push_back(Describe(parameter));
+    }
+    manual.commands.push_back(std::move(entry));
+  }
+  manual.topics = {
+      {"POINTS AND SIZES",
+       "A POINT is VOLUME@WHEN. WHEN is latest, a snapshot's name, -90s, '5m ago', 14:03:07, "
+       "'2026-12-25 14:03:07', RFC 3339 or Unix seconds. A local time that daylight saving repeats "
+       "or skips is refused with both readings.\n"
+       "A SIZE is 10G, 10GiB, 1.5T or bytes. Units are binary."},
+      {"ENVIRONMENT",
+       "ARK_DIR names the cluster's folder. By default it is $XDG_DATA_HOME/ark or "
+       "~/.local/share/ark; if that does not exist and this host is a member of a cluster, it is "
+       "/var/lib/ark."},
+      {"EXIT STATUS", "0 done, 1 failed, 2 wrong usage."},
+      {"SEE ALSO",
+       "ark-agent(8), ark-chunk(8), ark-manager(8), ark-nbd(8), ark-store(8), and commands.md in "
+       "/usr/share/doc/ark-cli."}};
+  return manual;
 }
 
 }  // namespace ark

@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/flags/manual.h"
 #include "cli/command.h"
 
 namespace ark {
@@ -19,5 +20,8 @@ struct CommandLine {
 
 // `words` leaves out the program's name. Every failure is wrong usage.
 Result<CommandLine> ParseCommandLine(const CommandList& commands, std::vector<std::string> words);
+
+// For the manual page and the shells.
+Manual DescribeCommands(const CommandList& commands);
 
 }  // namespace ark

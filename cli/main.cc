@@ -6,6 +6,7 @@
 #include "cli/command_line.h"
 #include "cli/terminal.h"
 #include "client/volume.h"
+#include "proto/control/manager_client.h"
 
 namespace ark {
 namespace {
@@ -25,12 +26,29 @@ std::string AbsoluteArkDir() {
   return dir;
 }
 
+// A shell waits for this, so a cluster that does not answer at once has none.
+std::vector<std::string> VolumeNames() {
+  std::vector<std::string> names;
+  if (const auto list = ManagerClient(AbsoluteArkDir()).Call(manager_rpc::kListVolumes, {}, 2s)) {
+    for (const v1::VolumeRecord& volume : list->volumes()) names.push_back(volume.name());
+  }
+  return names;
+}
+
+Result<CommandLine> Understand(const CommandList& commands, std::vector<std::string> words) {
+  const std::string first = words.empty() ? "" : words[0];
+  if (first == "--manual") return CommandLine{.help = FormatManPage(DescribeCommands(commands))};
+  if (first != "--complete") return ParseCommandLine(commands, std::move(words));
+  words.erase(words.begin());
+  return CommandLine{.help = Complete(DescribeCommands(commands), words, VolumeNames)};
+}
+
 int Run(std::vector<std::string> words) {
   if (secure_getenv("ARK_LOG") != nullptr) {
     SetLogSink([](LogLevel /*level*/, std::string_view message) { Note(message); });
   }
   const CommandList commands = CommandFamily::All();
-  auto line = ParseCommandLine(commands, std::move(words));
+  auto line = Understand(commands, std::move(words));
   if (!line) return Fail(line.error(), kWrongUsage);
   if (line->command == nullptr) {
     (void)std::fputs(line->help.c_str(), stdout);

@@ -1,4 +1,4 @@
-cli_frame_needs = [agent_control_dep, control_dep, history_dep, json_dep, restore_dep, text_dep]
+cli_frame_needs = [agent_control_dep, control_dep, history_dep, json_dep, manual_dep, restore_dep, text_dep]
 cli_frame_dep = declare_dependency(
   dependencies: cli_frame_needs,
   link_with: [
@@ -47,3 +47,4 @@ subdir('recovery')
 subdir('snapshots')
 
 ark_cli = executable('ark', cli_sources, dependencies: cli_needs, install: true)
+ark_nbd = executable('ark-nbd', 'local/nbd_main.cc', dependencies: [cli_frame_dep, flags_dep], install: true)

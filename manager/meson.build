@@ -29,6 +29,6 @@ ark_manager = executable(
   'daemon/metrics.cc',
   'daemon/service.cc',
   etcd_pb,
-  dependencies: [manager_core_dep, control_dep, daemon_dep, dependency('CLI11')],
+  dependencies: [manager_core_dep, control_dep, daemon_dep, flags_dep],
   install: true,
 )

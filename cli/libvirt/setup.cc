@@ -143,9 +143,12 @@ Status Enrol(const std::string& ark_dir, const std::string& uri,
 Status Setup(Invocation& call) {
   const std::string& ark_dir = call.ark_dir();
   ARK_ASSIGN(const std::optional<Layout> layout, LoadLayout(ark_dir));
-  if (!layout) {
+  // Without a layout it is systemd that runs the daemons, as the operator configures them.
+  if (!layout && !PathExists(ark_dir + "/agent.sock")) {
     return Error(ErrorCode::kNotFound,
-                 fmt::format("{} runs no agent; first run 'ark up' or 'ark node join'", ark_dir));
+                 fmt::format("{} runs no agent; first run 'ark up' or 'ark node join', or start "
+                             "the unit ark-agent",
+                             ark_dir));
   }
   ARK_ASSIGN(const std::string program, FindDaemonProgram("ark-libvirt"));
   ARK_ASSIGN(const std::string emulator, FindPreload("ark-emulator"));
@@ -155,13 +158,25 @@ Status Setup(Invocation& call) {
   }
   const bool confined = PathExists(fmt::format("{}/abstractions/libvirt-qemu", kAppArmorFolder));
   if (confined) ARK_TRY(InstallAppArmor(ark_dir, program, emulator));
-  ARK_TRY(Enrol(ark_dir, call.Has("--connect") ? call.Text("--connect") : "qemu:///system", uids));
+  std::string steps;
+  if (layout) {
+    ARK_TRY(
+        Enrol(ark_dir, call.Has("--connect") ? call.Text("--connect") : "qemu:///system", uids));
+  } else {
+    steps = "  systemctl enable --now ark-libvirt\n";
+    if (!uids.empty()) {
+      Note(
+          fmt::format("Set allow-uid = [{}] in /etc/ark/agent.toml and /etc/ark/nbd.toml, and "
+                      "restart ark-agent and ark-nbd.",
+                      fmt::join(uids, ", ")));
+    }
+  }
+  if (confined) steps += "  systemctl reload apparmor\n";
   call.Report(
       Json::Object(
           {{"hook", kHookPath}, {"emulator", emulator}, {"uids", uids}, {"apparmor", confined}}),
-      fmt::format("Installed {} and started the listener. To finish, run:\n{}"
-                  "  systemctl reload libvirtd",
-                  kHookPath, confined ? "  systemctl reload apparmor\n" : ""));
+      fmt::format("Installed {}{}. To finish, run:\n{}  systemctl reload libvirtd", kHookPath,
+                  layout ? " and started the listener" : "", steps));
   return {};
 }
 

@@ -42,7 +42,8 @@ Result<std::string> FindOwn(const std::string& file, std::string_view installed_
   }
   return Error(
       ErrorCode::kNotFound,
-      fmt::format("{} is missing; install Ark again with tools/install", installed.string()));
+      fmt::format("{} is missing; install the Ark package that has it, or run tools/install",
+                  installed.string()));
 }
 
 Result<std::string> FindInPath(const std::string& program, std::string_view package) {

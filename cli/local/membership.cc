@@ -86,7 +86,8 @@ Status CreateNode(const std::string& ark_dir, const NodeSettings& node,
 Result<std::string> AddDaemon(const std::string& ark_dir, const std::function<void(Layout&)>& add) {
   const Error no_node(
       ErrorCode::kNotFound,
-      fmt::format("{} runs no daemons; first run 'ark up', 'ark cluster init' or 'ark node join'",
+      fmt::format("{} runs no daemons; first run 'ark up', 'ark cluster init' or 'ark node join'. "
+                  "Where systemd runs them, start the unit ark-chunk@ or ark-store instead",
                   ark_dir));
   if (!PathExists(ark_dir)) return no_node;
   ARK_ASSIGN(const Fd lock, LockFolder(ark_dir));

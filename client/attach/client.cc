@@ -1,4 +1,5 @@
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include <cstdlib>
 #include <cstring>
@@ -299,9 +300,14 @@ std::string DefaultArkDir() {
     return std::string(value == nullptr ? "" : value);
   };
   if (std::string dir = variable("ARK_DIR"); !dir.empty()) return dir;
-  if (const std::string data = variable("XDG_DATA_HOME"); !data.empty()) return data + "/ark";
-  if (const std::string home = variable("HOME"); !home.empty()) return home + "/.local/share/ark";
-  return "/var/lib/ark";
+  // Where the packages' agent serves.
+  std::string shared = "/var/lib/ark";
+  const std::string data = variable("XDG_DATA_HOME");
+  const std::string home = variable("HOME");
+  std::string own = data.empty() ? home + "/.local/share/ark" : data + "/ark";
+  const bool member =
+      access(own.c_str(), F_OK) != 0 && access((shared + "/cluster.json").c_str(), F_OK) == 0;
+  return member || (data.empty() && home.empty()) ? shared : own;
 }
 
 std::unique_ptr<Client> Client::Create(Reactor& reactor, const std::string& ark_dir) {

@@ -1,9 +1,10 @@
-#include <CLI/CLI.hpp>
 #include <cstdlib>
 #include <thread>
 
-#include "base/daemon_flags.h"
+#include "base/daemon.h"
 #include "base/epoll_reactor.h"
+#include "base/flags/daemon_flags.h"
+#include "base/flags/monitoring_flags.h"
 #include "base/log.h"
 #include "manager/daemon/etcd_store.h"
 #include "manager/daemon/metrics.h"
@@ -62,15 +63,10 @@ struct Flags {
 
 int main(int argc, char** argv) {
   ark::Flags flags;
-  CLI::App app("Keeps an Ark cluster's volumes and map in etcd, and handles its failures.");
-  app.set_version_flag("--version", "ark-manager " ARK_VERSION);
-  app.add_option("--etcd", flags.etcd, "etcd's client endpoints")
-      ->type_name("HOST:PORT,...")
-      ->delimiter(',')
-      ->required();
-  app.add_option("--listen", flags.listen, "Where to serve; port 0 picks one")
-      ->type_name("HOST:PORT")
-      ->capture_default_str();
+  CLI::App app("Keeps an Ark cluster's volumes and map in etcd, and handles its failures.",
+               "ark-manager");
+  ark::AddAddresses(app, "--etcd", flags.etcd, "etcd's client endpoints")->required();
+  ark::AddAddress(app, "--listen", flags.listen, "Where the others reach it; port 0 picks one");
   app.add_option("--name", flags.options.name, "Unique among the managers; by default its address");
   app.add_option("--write-config", flags.config_dir,
                  "Write FOLDER/cluster.json, naming only itself")
@@ -80,11 +76,7 @@ int main(int argc, char** argv) {
   app.add_option("--expect-stores", flags.options.expected_stores,
                  "Create no volume until this many stores have registered");
   ark::AddMonitoringFlags(app, flags.monitoring);
-  try {
-    app.parse(argc, argv);
-  } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : 2;
-  }
+  if (const auto status = ark::ParseDaemonFlags(app, argc, argv)) return *status;
   ark::InitDaemon("ark-manager");
   ark::Serve(std::move(flags));
 }

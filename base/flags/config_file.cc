@@ -102,6 +102,20 @@ class Reader {
   const std::vector<ManualParameter>& options_;
 };
 
+// Text that is pasted from a web page has no-break spaces, which look like any other.
+std::string WithPlainSpaces(std::string_view text) {
+  std::string plain;
+  while (!text.empty()) {
+    if (TakePrefix(text, "\xC2\xA0")) {
+      plain += ' ';
+    } else {
+      plain += text.front();
+      text.remove_prefix(1);
+    }
+  }
+  return plain;
+}
+
 // toml++ speaks of its grammar, so this adds the line and what people usually get wrong in one.
 std::string Explain(const toml::parse_error& error, std::string_view text) {
   if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
@@ -149,7 +163,7 @@ Result<ConfigFile> ParseConfig(std::string_view text, const std::string& path,
   const Reader reader(path, options);
   toml::table document;
   try {
-    document = toml::parse(text);
+    document = toml::parse(WithPlainSpaces(text));
   } catch (const toml::parse_error& error) {
     return reader.At(error.source().begin.line, Explain(error, text));
   }

@@ -54,9 +54,10 @@ def as_notepad_saves(text):
     as_notepad_saves,
     lambda text: text.rstrip().encode(),
     lambda text: ("\n \t" + text.replace("\n", " \t\n  ").replace(" = ", "\t=")).encode(),
+    lambda text: text.replace(" ", "\N{NO-BREAK SPACE}").encode(),
     lambda text: re.sub(r'"(.*?)"', r'" \1 "', text).encode(),
     lambda text: text.replace('", "', ", ").replace('"', "'").replace("= 4", "= '4'").encode(),
-], ids=["plain", "notepad", "unended", "spaces", "spaces-in-quotes", "other-quotes"])
+], ids=["plain", "notepad", "unended", "spaces", "pasted", "spaces-in-quotes", "other-quotes"])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, save):
     path = tmp_path / "chunk.toml"
     path.write_bytes(save(CHUNK))

@@ -30,6 +30,9 @@ bool IsNumber(std::string_view text) {
 std::string TidyAddress(std::string& text) {
   text = std::string(Trim(text));
   if (text.starts_with("unix:")) return {};
+  // As etcd's own flags and tools spell an address.
+  constexpr std::string_view kScheme = "http://";
+  if (text.starts_with(kScheme)) text.erase(0, kScheme.size());
   const std::size_t colon = text.rfind(':');
   if (colon != std::string::npos && colon > 0 && text.find_first_of("/ ") == std::string::npos &&
       IsNumber<std::uint16_t>(std::string_view(text).substr(colon + 1))) {

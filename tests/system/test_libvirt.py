@@ -81,6 +81,11 @@ def make_qcow2_guest(host, name, *devices):
 MOUNT = "mkdir -p /a /b; mount /dev/vda /a; mount /dev/vdb /b"
 
 
+def await_disk(name):
+    """A shell command. The node of a plugged disk appears before it can be opened."""
+    return f"until head -c 1 /dev/{name} >/dev/null 2>&1; do sleep 0.1; done"
+
+
 def test_adopted_guest_runs_natively_and_confined_through_every_disk_operation(host):
     cluster = host.cluster
     images = make_qcow2_guest(host, "web")
@@ -108,7 +113,7 @@ def test_adopted_guest_runs_natively_and_confined_through_every_disk_operation(h
 
     extra = cluster.create("4M")
     host.virsh("attach-device", "web", "/dev/stdin", input=ark_disk(cluster, extra, "vdc"))
-    host.shell("web", "until [ -b /dev/vdc ]; do sleep 0.1; done; echo plugged >/dev/vdc; sync")
+    host.shell("web", f"{await_disk('vdc')}; echo plugged >/dev/vdc; sync")
     wait_until(lambda: group(cluster, "web") == [extra, "web-vda", "web-vdb"], "the group to grow")
 
     plain = host.folder / "plain"
@@ -119,8 +124,7 @@ def test_adopted_guest_runs_natively_and_confined_through_every_disk_operation(h
     host.virsh("attach-device", "web", "/dev/stdin", input="""<disk type='network'>
         <source protocol='nbd' name='ark/web-vda'><host transport='unix' socket='/run/plain.sock'/>
         </source><driver type='raw'/><target dev='vdd' bus='virtio'/></disk>""")
-    assert host.shell(
-        "web", "until [ -b /dev/vdd ]; do sleep 0.1; done; head -n 1 /dev/vdd") == "not Ark's"
+    assert host.shell("web", f"{await_disk('vdd')}; head -n 1 /dev/vdd") == "not Ark's"
 
     host.virsh("detach-disk", "web", "vdc")
     wait_until(lambda: group(cluster, "web") == ["web-vda", "web-vdb"], "the group to shrink")

@@ -90,7 +90,7 @@ def test_the_command_line_overrides_the_file_and_a_table_is_for_its_device_alone
     ("chunk", "poll = 100", "bad value for 'poll': .*give a unit"),
     ("chunk", "force = true", "--force is taken only on the command line"),
     ("chunk", 'manager = ["127.0.0.1:1", "127.0.0.1"]', "'manager': '127.0.0.1' is not a HOST"),
-    ("manager", 'etcd = "http://127.0.0.1:2379"', "bad value for 'etcd': .*HOST:PORT"),
+    ("manager", 'etcd = "https://127.0.0.1:2379"', "bad value for 'etcd': .*HOST:PORT"),
     ("manager", 'listen = "127.0.0.1:70000"', "bad value for 'listen'"),
     ("manager", "expect-stores = -1", "bad value for 'expect-stores': '-1'"),
     ("manager", "expect-stores = 1.5", "bad value for 'expect-stores': '1.5'"),

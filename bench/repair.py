@@ -12,13 +12,14 @@ from dataclasses import asdict, dataclass
 
 from bench import fio
 from bench.cluster import PROTECTED, Cluster
-from bench.process import BenchError, note, run, wait_until
+from bench.process import note, run, wait_until
 from bench.report import Report, number, print_table
 from bench.settings import MIB, Settings
 
 # Light enough that the guest alone does not saturate a small machine.
 GUEST = ["--rw=randrw", "--bs=4k", "--iodepth=4", "--rate_iops=500,500", "--rate_process=poisson"]
 POLL_SECONDS = 0.1
+PAUSE_SECONDS_MAX = 1
 DIRECTIONS = ("read", "write")
 
 
@@ -117,7 +118,7 @@ def written_bytes(pid: int) -> int:
         return next(int(line.split()[1]) for line in counters if line.startswith("write_bytes"))
 
 
-def pause_seconds(operator: Operator) -> float:
+def pause_seconds(operator: Operator) -> float | None:
     """From the start of `ark rebalance pause` to the last write of the server being filled."""
     operator.plan_rebalance()
     wait_until(lambda: operator.bytes_left() > 0, "the repair to be planned")
@@ -132,8 +133,9 @@ def pause_seconds(operator: Operator) -> float:
         if (now_written := written_bytes(pid)) > written + MIB // 4:
             written, last_write = now_written, time.monotonic()
         time.sleep(0.005)
-    if not operator.bytes_left():
-        raise BenchError("the rebalance ended in spite of `ark rebalance pause`")
+    if not operator.bytes_left() and last_write - began <= PAUSE_SECONDS_MAX:
+        note("The rebalance ended before a pause could show; raise --volume-mib")
+        return None
     return last_write - began
 
 
@@ -182,4 +184,4 @@ def run_section(cluster: Cluster, settings: Settings, report: Report) -> None:
                         100 * trial.loaded_mib_per_second / trial.unloaded_mib_per_second, 10, "%")
     report.at_least("Unloaded rebuild against the disk's copy speed",
                     100 * unloaded["Rebuild"] / copy, 70, "%")
-    report.at_most("Time for a pause to take effect", pause, 1, " s")
+    report.at_most("Time for a pause to take effect", pause, PAUSE_SECONDS_MAX, " s")

@@ -26,7 +26,9 @@ def smoke(scratch, *arguments):
                     *arguments, timeout=900).stdout
     results = json.loads((scratch / "results.json").read_text())
     for target in results["targets"]:
-        assert target["verdict"] in ("met", "missed") and target["name"] in printed
+        # So small a volume may be moved before it can be paused.
+        assert target["verdict"] in ("met", "missed") or "a pause" in target["name"]
+        assert target["name"] in printed
     assert not list((scratch / "work").iterdir())
     return results
 

@@ -36,11 +36,8 @@ void InspectEndpoint(RpcChannel& channel, v1::EtcdEndpoint& endpoint) {
 
 EtcdStore::EtcdStore(Loop& loop, Mailbox& mailbox, const std::vector<std::string>& endpoints)
     : loop_(loop), mailbox_(mailbox) {
-  for (std::string_view endpoint : endpoints) {
-    // As etcd's own flags and tools spell it.
-    constexpr std::string_view kScheme = "http://";
-    if (endpoint.starts_with(kScheme)) endpoint.remove_prefix(kScheme.size());
-    channels_.push_back(StandingChannelTo(std::string(endpoint)));
+  for (const std::string& endpoint : endpoints) {
+    channels_.push_back(StandingChannelTo(endpoint));
     addresses_.emplace_back(endpoint);
   }
   for (int i = 0; i < kThreads; ++i) threads_.emplace_back([this] { Work(); });

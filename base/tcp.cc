@@ -11,17 +11,14 @@
 #include <cerrno>
 #include <vector>
 
-#include "base/copy.h"
 #include "base/dial.h"
 #include "base/fd.h"
+#include "base/send_gatherer.h"
 #include "base/units.h"
 
 namespace ark {
 namespace {
 
-// Copying a small piece costs less than giving the kernel another iovec.
-constexpr std::size_t kCopyBytesMax = 512;
-constexpr std::size_t kScratchBytes = 16 * kKiB;
 // What one stream may read before the others get their turn.
 constexpr std::size_t kReadBytesPerTurn = 2 * kMiB;
 
@@ -84,23 +81,16 @@ class TcpStream final : public Stream {
 
   void SendCopy(Bytes bytes) override {
     if (bytes.empty() || receiver_ == nullptr) return;
-    if (scratch_.size() - scratch_used_ < bytes.size()) {
-      EndScratchRun();
-      scratch_ = Buffer::Allocate(std::max(kScratchBytes, bytes.size()));
-      scratch_used_ = 0;
-    }
-    CopyBytes(bytes, scratch_.data() + scratch_used_);
-    scratch_used_ += bytes.size();
-    scratch_run_ += bytes.size();
+    gatherer_.Add(bytes, [this](Buffer run) { queue_.push_back(std::move(run)); });
     Queued(bytes.size());
   }
 
   void Send(Buffer buffer) override {
-    if (buffer.size() <= kCopyBytesMax || receiver_ == nullptr) {
+    if (buffer.size() <= SendGatherer::kCopyBytesMax || receiver_ == nullptr) {
       SendCopy(buffer.bytes());
       return;
     }
-    EndScratchRun();
+    EndRun();
     Queued(buffer.size());
     queue_.push_back(std::move(buffer));
   }
@@ -114,10 +104,8 @@ class TcpStream final : public Stream {
     if (writable_) flush_.Schedule();
   }
 
-  void EndScratchRun() {
-    if (scratch_run_ == 0) return;
-    queue_.push_back(scratch_.Slice(scratch_used_ - scratch_run_, scratch_run_));
-    scratch_run_ = 0;
+  void EndRun() {
+    gatherer_.EndRun([this](Buffer run) { queue_.push_back(std::move(run)); });
   }
 
   void OnEvents(std::uint32_t events) {
@@ -155,7 +143,7 @@ class TcpStream final : public Stream {
   }
 
   void Flush() {
-    EndScratchRun();
+    EndRun();
     std::size_t next = 0;
     while (receiver_ != nullptr && writable_ && next < queue_.size()) {
       std::array<iovec, 128> parts;
@@ -196,9 +184,7 @@ class TcpStream final : public Stream {
   bool ending_ = false;
   std::vector<Buffer> queue_;
   std::size_t unsent_bytes_ = 0;
-  Buffer scratch_;  // Small pieces gather here; the last `scratch_run_` bytes are not queued yet.
-  std::size_t scratch_used_ = 0;
-  std::size_t scratch_run_ = 0;
+  SendGatherer gatherer_;
   Deferred flush_;
   Timer read_again_;
   std::optional<Watch> watch_;

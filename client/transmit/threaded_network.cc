@@ -6,15 +6,12 @@
 #include "base/copy.h"
 #include "base/cpus.h"
 #include "base/dial.h"
+#include "base/send_gatherer.h"
 #include "base/tcp.h"
 #include "client/transmit/transmitter.h"
 
 namespace ark {
 namespace {
-
-// Copying a small piece costs less than giving the kernel another iovec.
-constexpr std::size_t kCopyBytesMax = 512;
-constexpr std::size_t kScratchBytes = 16 * kKiB;
 
 // The client's end of a pipe. It outlives its stream until the transmitter has let go, which may
 // be in the middle of sending one of its buffers.
@@ -32,20 +29,14 @@ class Connection {
 
   void SendCopy(Bytes bytes) {
     if (bytes.empty() || receiver_ == nullptr) return;
-    if (scratch_.size() - scratch_used_ < bytes.size()) {
-      EndScratchRun();
-      scratch_ = Buffer::Allocate(std::max(kScratchBytes, bytes.size()));
-      scratch_used_ = 0;
-    }
-    CopyBytes(bytes, scratch_.data() + scratch_used_);
-    scratch_used_ += bytes.size();
-    scratch_run_ += bytes.size();
+    gatherer_.Add(bytes, [this](Buffer run) { Queue(std::move(run)); });
     flush_.Schedule();
   }
 
   void Send(Buffer buffer) {
-    if (buffer.size() <= kCopyBytesMax || receiver_ == nullptr) return SendCopy(buffer.bytes());
-    EndScratchRun();
+    if (buffer.size() <= SendGatherer::kCopyBytesMax || receiver_ == nullptr)
+      return SendCopy(buffer.bytes());
+    EndRun();
     Queue(std::move(buffer));
     flush_.Schedule();
   }
@@ -63,17 +54,15 @@ class Connection {
     transmitter_.Wake();
   }
 
-  std::size_t unsent_bytes() const { return queued_bytes_ + scratch_run_; }
+  std::size_t unsent_bytes() const { return queued_bytes_ + gatherer_.run_bytes(); }
   bool uses(const Transmitter& transmitter) const {
     return !abandoned_ && &transmitter == &transmitter_;
   }
   bool finished() const { return pipe_.released.load(std::memory_order_acquire); }
 
  private:
-  void EndScratchRun() {
-    if (scratch_run_ == 0) return;
-    Queue(scratch_.Slice(scratch_used_ - scratch_run_, scratch_run_));
-    scratch_run_ = 0;
+  void EndRun() {
+    gatherer_.EndRun([this](Buffer run) { Queue(std::move(run)); });
   }
 
   void Queue(Buffer buffer) {
@@ -84,7 +73,7 @@ class Connection {
 
   void Flush() {
     if (receiver_ == nullptr) return;
-    EndScratchRun();
+    EndRun();
     for (const std::uint64_t sent = pipe_.outgoing.consumed(); freed_ < sent; ++freed_) {
       queued_bytes_ -= queue_.front().size();
       queue_.pop_front();
@@ -132,9 +121,7 @@ class Connection {
   std::uint64_t freed_ = 0;
   std::uint64_t offered_ = 0;
   std::size_t queued_bytes_ = 0;
-  Buffer scratch_;  // Small pieces gather here; the last `scratch_run_` bytes are not queued yet.
-  std::size_t scratch_used_ = 0;
-  std::size_t scratch_run_ = 0;
+  SendGatherer gatherer_;
   Deferred flush_;
   Deferred deliver_;
 };

@@ -70,13 +70,13 @@ class Survey {
 
   void AddAttachments(const std::string& ark_dir, ManagerClient& manager) {
     if (!answered_) return;
-    const std::vector<Claim> claims = ListClaims(ark_dir, "").value_or(std::vector<Claim>());
+    const std::vector<NbdClaim> claims = ListClaims(ark_dir, "").value_or(std::vector<NbdClaim>());
     const auto list = manager.Call(manager_rpc::kListVolumes, {}, kStatusLimit);
     if (!list) return;
     for (const v1::VolumeRecord& volume : list->volumes()) {
       if (volume.has_holder()) attached_.push_back(volume);
     }
-    for (const Claim& claim : SupersededClaims(claims, *list)) {
+    for (const NbdClaim& claim : SupersededClaims(claims, *list)) {
       AddProblem(
           v1::HEALTH_OK, "gateway-refuses",
           fmt::format("volume '{}' has had another writer since {} wrote it, so the NBD "

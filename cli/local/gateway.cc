@@ -11,8 +11,9 @@
 
 namespace ark {
 
-std::vector<Claim> SupersededClaims(std::vector<Claim> claims, const v1::VolumeList& volumes) {
-  std::erase_if(claims, [&](const Claim& claim) {
+std::vector<NbdClaim> SupersededClaims(std::vector<NbdClaim> claims,
+                                       const v1::VolumeList& volumes) {
+  std::erase_if(claims, [&](const NbdClaim& claim) {
     const auto volume = std::ranges::find(volumes.volumes(), claim.volume, &v1::VolumeRecord::name);
     return volume == volumes.volumes().end() ||
            (claim.tenure != 0 && claim.tenure == volume->tenure());
@@ -24,7 +25,7 @@ namespace {
 
 Status Release(Invocation& call) {
   ARK_ASSIGN(const std::string name, call.Name("NAME"));
-  ARK_ASSIGN(std::vector<Claim> claims, ListClaims(call.ark_dir(), name));
+  ARK_ASSIGN(std::vector<NbdClaim> claims, ListClaims(call.ark_dir(), name));
   v1::ListVolumesRequest request;
   request.set_name(name);
   ARK_ASSIGN(const v1::VolumeList list,
@@ -36,13 +37,13 @@ Status Release(Invocation& call) {
   claims = SupersededClaims(std::move(claims), list);
   std::vector<std::string> clients(claims.size());
   std::ranges::transform(claims, clients.begin(),
-                         [](const Claim& claim) { return claim.client.Describe(); });
+                         [](const NbdClaim& claim) { return claim.client.Describe(); });
   if (!claims.empty()) {
     ARK_TRY(call.Confirm(
         fmt::format("releasing volume '{}' lets {} write over what another writer has left there",
                     name, fmt::join(clients, " and "))));
   }
-  for (const Claim& claim : claims) ARK_TRY(RemoveClaim(call.ark_dir(), claim));
+  for (const NbdClaim& claim : claims) ARK_TRY(RemoveClaim(call.ark_dir(), claim));
   call.Report(Json::Object({{"name", name}, {"released", clients}}),
               claims.empty() ? fmt::format("This host's gateway refuses no client of {}.", name)
                              : fmt::format("The gateway takes writes to {} again.", name));

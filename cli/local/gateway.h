@@ -13,6 +13,6 @@ class VolumeList;
 
 // The claims that the gateway cannot honour, since their volumes have had another writer. Read the
 // claims before the volumes, or a new writer's would be among them.
-std::vector<Claim> SupersededClaims(std::vector<Claim> claims, const v1::VolumeList& volumes);
+std::vector<NbdClaim> SupersededClaims(std::vector<NbdClaim> claims, const v1::VolumeList& volumes);
 
 }  // namespace ark

@@ -52,21 +52,21 @@ bool HasEnded(const NbdClient& client) {
 
 std::string FolderOf(const std::string& ark_dir) { return ark_dir + "/nbd"; }
 
-std::string PathOf(const std::string& ark_dir, const Claim& claim) {
+std::string PathOf(const std::string& ark_dir, const NbdClaim& claim) {
   if (!claim.path.empty()) return claim.path;
   return fmt::format("{}/{}@{}.{}", FolderOf(ark_dir), claim.volume, claim.client.pid,
                      claim.client.birth);
 }
 
-Claim Decode(const std::string& text) {
+NbdClaim Decode(const std::string& text) {
   if (!text.starts_with(kHead) || !text.ends_with('\n')) return {};
-  Claim claim;
+  NbdClaim claim;
   std::istringstream lines(text.substr(kHead.size()));
   lines >> std::hex >> claim.tenure >> std::dec >> claim.client.pid;
   lines.ignore();
   std::getline(lines, claim.client.birth);
   std::getline(lines, claim.client.program);
-  return lines ? claim : Claim();
+  return lines ? claim : NbdClaim();
 }
 
 bool SyncFolder(const std::string& path) {
@@ -91,9 +91,9 @@ std::string NbdClient::Describe() const {
   return program.empty() ? "an unknown client" : fmt::format("{} (pid {})", program, pid);
 }
 
-Result<std::vector<Claim>> ListClaims(const std::string& ark_dir, const std::string& volume) {
+Result<std::vector<NbdClaim>> ListClaims(const std::string& ark_dir, const std::string& volume) {
   namespace fs = std::filesystem;
-  std::vector<Claim> claims;
+  std::vector<NbdClaim> claims;
   std::error_code error;
   for (fs::directory_iterator file(FolderOf(ark_dir), error); file != fs::directory_iterator();
        file.increment(error)) {
@@ -103,7 +103,7 @@ Result<std::vector<Claim>> ListClaims(const std::string& ark_dir, const std::str
     const Result<std::string> text = ReadSmallFile(file->path());
     if (text.Is(ErrorCode::kNotFound)) continue;
     if (!text) return text.error();
-    Claim claim = Decode(*text);
+    NbdClaim claim = Decode(*text);
     claim.volume = name.substr(0, at);
     claim.path = file->path();
     if (claim.client.IsDirect() && HasEnded(claim.client)) {
@@ -118,7 +118,7 @@ Result<std::vector<Claim>> ListClaims(const std::string& ark_dir, const std::str
   return claims;
 }
 
-Status SaveClaim(const std::string& ark_dir, const Claim& claim) {
+Status SaveClaim(const std::string& ark_dir, const NbdClaim& claim) {
   const std::string folder = FolderOf(ark_dir);
   const std::string path = PathOf(ark_dir, claim);
   const std::string draft = fmt::format("{}/.draft-{}", folder, getpid());
@@ -141,7 +141,7 @@ Status SaveClaim(const std::string& ark_dir, const Claim& claim) {
 }
 
 // Not durably: a claim that a power cut brings back can only refuse a write.
-Status RemoveClaim(const std::string& ark_dir, const Claim& claim) {
+Status RemoveClaim(const std::string& ark_dir, const NbdClaim& claim) {
   const std::string path = PathOf(ark_dir, claim);
   if (unlink(path.c_str()) == 0 || errno == ENOENT) return {};
   return Error::FromErrno(errno, "cannot remove " + path);

@@ -33,7 +33,7 @@ struct NbdClient {
   friend auto operator<=>(const NbdClient&, const NbdClient&) = default;
 };
 
-struct Claim {
+struct NbdClaim {
   bool Binds(const NbdClient& other) const { return client == other || !client.IsDirect(); }
 
   std::string volume{};  // By name, since that is what a client asks for again.
@@ -43,9 +43,9 @@ struct Claim {
 };
 
 // Those of one volume, or of all if it is empty. Removes those whose client cannot come back.
-Result<std::vector<Claim>> ListClaims(const std::string& ark_dir, const std::string& volume);
+Result<std::vector<NbdClaim>> ListClaims(const std::string& ark_dir, const std::string& volume);
 // Atomically and durably. A client has one claim on a volume.
-Status SaveClaim(const std::string& ark_dir, const Claim& claim);
-Status RemoveClaim(const std::string& ark_dir, const Claim& claim);
+Status SaveClaim(const std::string& ark_dir, const NbdClaim& claim);
+Status RemoveClaim(const std::string& ark_dir, const NbdClaim& claim);
 
 }  // namespace ark

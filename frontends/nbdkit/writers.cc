@@ -27,7 +27,7 @@ Status Activate(Disk& disk, std::uint64_t tenure, bool resume) {
   }
 }
 
-Error Superseded(const Claim& claim) {
+Error Superseded(const NbdClaim& claim) {
   return {ErrorCode::kFenced,
           fmt::format("the volume has had another writer since {} last wrote it; stop that "
                       "client, and run 'ark nbd release {}'",
@@ -35,11 +35,11 @@ Error Superseded(const Claim& claim) {
 }
 
 // The claim whose tenure the client must continue, if any.
-Result<std::optional<Claim>> FindBond(const std::string& ark_dir, const std::string& name,
-                                      const NbdClient& client) {
-  ARK_ASSIGN(const std::vector<Claim> claims, ListClaims(ark_dir, name));
-  std::optional<Claim> bond;
-  for (const Claim& claim : claims) {
+Result<std::optional<NbdClaim>> FindBond(const std::string& ark_dir, const std::string& name,
+                                         const NbdClient& client) {
+  ARK_ASSIGN(const std::vector<NbdClaim> claims, ListClaims(ark_dir, name));
+  std::optional<NbdClaim> bond;
+  for (const NbdClaim& claim : claims) {
     if (!claim.Binds(client)) continue;
     if (claim.tenure == 0 || (bond && bond->tenure != claim.tenure)) return Superseded(claim);
     bond = claim;
@@ -75,7 +75,7 @@ Result<Writers::Seat> Writers::Join(const std::shared_ptr<Disk>& own, const std:
                                     const NbdClient& client) {
   std::unique_lock lock(mutex_);
   ARK_TRY(AwaitTurn(lock, own->id(), client));
-  ARK_ASSIGN(const std::optional<Claim> bond, FindBond(ark_dir_, name, client));
+  ARK_ASSIGN(const std::optional<NbdClaim> bond, FindBond(ark_dir_, name, client));
   const auto [entry, is_first] =
       entries_.try_emplace(own->id(), Entry{own, bond ? bond->tenure : NewTenure()});
   Seat seat{entry->second.disk, {name, client, entry->second.tenure}};

@@ -21,7 +21,7 @@ class Writers {
   // One connection that writes.
   struct Seat {
     std::shared_ptr<Disk> disk;
-    Claim claim;
+    NbdClaim claim;
   };
 
   explicit Writers(std::string ark_dir) : ark_dir_(std::move(ark_dir)) {}

@@ -8,6 +8,7 @@
 #include "manager/device_facts.h"
 #include "manager/leader.h"
 #include "manager/stores.h"
+#include "proto/control/transport_report.h"
 
 namespace ark {
 namespace {
@@ -66,6 +67,16 @@ class Diagnosis {
     return member;
   }
 
+  void AddTransports(const v1::DeviceRecord& device, v1::MemberStatus& member) const {
+    std::vector<TransportUse> uses;
+    for (const v1::ServerRecord& server : device.servers()) {
+      const auto& report = leader_.health().at(ServerId(server.id())).report;
+      if (!report) continue;
+      for (const TransportUse& use : report->transports) AddTransportUse(uses, use);
+    }
+    for (const TransportUse& use : uses) *member.add_transports() = ToMessage(use);
+  }
+
   void CheckDevice(const v1::DeviceRecord& device, const DeviceFacts& facts) {
     const std::string label = DeviceLabel(device);
     const std::string who =
@@ -76,6 +87,7 @@ class Diagnosis {
       member.set_path(device.path());
       member.set_capacity_bytes(facts.capacity);
       member.set_used_bytes(facts.used);
+      if (!facts.down) AddTransports(device, member);
     }
     if (facts.down || !facts.failure.empty()) return CheckDownDevice(device, facts, who);
     status_.set_capacity_bytes(status_.capacity_bytes() + facts.capacity);

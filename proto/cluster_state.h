@@ -12,6 +12,7 @@
 
 #include "base/clock.h"
 #include "proto/cluster_map.h"
+#include "proto/transport_use.h"
 
 namespace ark {
 
@@ -75,6 +76,7 @@ struct ServerReport {
   std::vector<GroupReport> groups{};
   // For each volume with such reads, what `lost_blocks` was after the last of them.
   std::map<VolumeId, std::uint64_t> losses{};
+  std::vector<TransportUse> transports{};
   friend bool operator==(const ServerReport&, const ServerReport&) = default;
 };
 

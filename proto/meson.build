@@ -8,6 +8,7 @@ wire_dep = declare_dependency(
     'channel.cc',
     'cluster_map.cc',
     'survey.cc',
+    'transport_use.cc',
     dependencies: base_dep,
   ),
 )

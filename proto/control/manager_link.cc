@@ -5,6 +5,7 @@
 
 #include "base/log.h"
 #include "proto/control/manager_client.h"
+#include "proto/control/transport_report.h"
 
 namespace ark {
 namespace {
@@ -221,6 +222,7 @@ v1::ServerHeartbeat ToMessage(const ServerReport& report) {
     loss.set_lost_blocks(lost_blocks);
   }
   out.set_repaired_bytes(report.repaired_bytes);
+  for (const TransportUse& use : report.transports) *out.add_transports() = ToMessage(use);
   for (const GroupReport& from : report.groups) {
     v1::GroupHeartbeat& group = *out.add_groups();
     group.set_pool(from.group.pool.value);
@@ -255,6 +257,9 @@ ServerReport FromMessage(const v1::ServerHeartbeat& heartbeat) {
       .lost_blocks = heartbeat.lost_blocks(),
       .repaired_bytes = heartbeat.repaired_bytes(),
   };
+  for (const v1::TransportReport& use : heartbeat.transports()) {
+    AddTransportUse(report.transports, FromMessage(use));
+  }
   for (const v1::VolumeLoss& loss : heartbeat.losses()) {
     report.losses[VolumeId(loss.volume())] = loss.lost_blocks();
   }

@@ -138,6 +138,14 @@ std::shared_ptr<LocalVolume> Agent::Adopt(const v1::VolumeRecord& record) {
   return volume;
 }
 
+bool Agent::Honours(const Lease& lease) const {
+  const auto volume = volumes_.find(lease.volume);
+  if (volume == volumes_.end()) return false;
+  const v1::VolumeRecord& record = volume->second->record();
+  return record.writer_epoch() == lease.epoch.value && record.has_holder() &&
+         record.holder().attachment() == lease.token;
+}
+
 void Agent::OnCatalog(v1::Catalog catalog) {
   if (const Status learnt = host_.LearnMap(catalog.map()); !learnt) {
     Log(LogLevel::kError, "ignoring the manager's catalog: {}", learnt.error().message());

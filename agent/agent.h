@@ -30,6 +30,8 @@ class Agent {
 
   // Looks after the volume for at least as long as the result is held.
   std::shared_ptr<LocalVolume> Adopt(const v1::VolumeRecord& record);
+  // Whether it is the volume's current one, as far as this agent has heard.
+  bool Honours(const Lease& lease) const;
   void SendHeartbeat();
   // Gives a lease back in the background.
   void Release(const Lease& lease);

@@ -41,6 +41,7 @@ ark_agent = executable(
   'main.cc',
   'parents.cc',
   'socket_server.cc',
+  'tickets.cc',
   'writer_locks.cc',
   dependencies: [agent_messages_dep, chunk_client_dep, control_dep, daemon_dep, history_dep, protector_dep, restoring_dep, flags_dep],
   install: true,

@@ -8,6 +8,7 @@
 
 #include "agent/catalog_requests.h"
 #include "agent/parents.h"
+#include "agent/tickets.h"
 #include "proto/versions.h"
 
 namespace ark {
@@ -102,6 +103,8 @@ class SocketServer::Session {
         return Activate(body);
       case AgentOp::kMap:
         return Map();
+      case AgentOp::kTicket:
+        return GiveTicket(body);
       case AgentOp::kParent:
       case AgentOp::kFilled:
         return AnswerAboutParent(op, body);
@@ -127,7 +130,7 @@ class SocketServer::Session {
   Task<Result<AgentMessage>> OpenPoint(std::string_view name) {
     ARK_CO_ASSIGN(const PointName point, ParsePoint(name, TimeContext::Current()));
     ARK_CO_ASSIGN(const PointDescriptor resolved, co_await agent_.Resolve(point));
-    co_return Message(EncodePoint(resolved));
+    co_return Message(EncodeWithTicket(resolved));
   }
 
   Task<Result<AgentMessage>> Create(std::string_view body) {
@@ -150,7 +153,15 @@ class SocketServer::Session {
       co_return Message(EncodeBody(std::uint64_t{filled ? 1U : 0U}));
     }
     ARK_CO_ASSIGN(const PointDescriptor point, co_await FindParent(host_, volume.head));
-    co_return Message(EncodePoint(point));
+    co_return Message(EncodeWithTicket(point));
+  }
+
+  Task<Result<AgentMessage>> GiveTicket(std::string_view body) {
+    ARK_CO_ASSIGN(const auto asked, DecodeBody<Lease>(body));
+    if (asked.head.epoch != WriterEpoch() && !agent_.Honours(asked.head)) {
+      co_return Error(ErrorCode::kFenced, "the volume has been taken over by another writer");
+    }
+    co_return Message(TicketFor(asked.head.volume, asked.head.epoch));
   }
 
   Task<Result<AgentMessage>> Map() {
@@ -184,8 +195,7 @@ class SocketServer::Session {
       lease.epoch = WriterEpoch(found.volume().writer_epoch());
     }
     const v1::VolumeRecord& record = volume->record();
-    if (record.writer_epoch() != lease.epoch.value || !record.has_holder() ||
-        record.holder().attachment() != lease.token) {
+    if (!agent_.Honours(lease)) {
       co_return Error(ErrorCode::kFenced,
                       fmt::format("volume '{}' has been taken over by another writer; close it and "
                                   "open it again",

@@ -93,10 +93,11 @@ Task<StoreTurn> Pacer::AskAll(StoreTurnRequest request) {
     if (reactor_->Now() < link.retry_at) continue;
     if (link.caller == nullptr) {
       const Hello hello{.cluster = map->cluster, .server = server->id};
-      link.caller =
-          std::make_unique<Caller>(*reactor_, *network_, server->address, hello, kServerPatience);
+      const Pass pass = OwnPass(NeedsEncryption(Encryption::kAuto, server->address));
+      link.caller = std::make_unique<Caller>(*reactor_, *network_, server->address, hello,
+                                             kServerPatience, pass);
     }
-    calls.emplace_back(&link, link.caller->Call({.op = kOpStoreTurn}, BytesOf(request)));
+    calls.emplace_back(&link, link.caller->Call({.op = Op::kStoreTurn}, BytesOf(request)));
   }
   for (const auto& call : calls) {
     const Result<Frame> reply = co_await call.second;

@@ -17,8 +17,9 @@ constexpr std::size_t kQueuedRequestsMax = 256;
 
 class PointServer::Connection final : private Channel::Handler {
  public:
-  Connection(PointServer& server, std::unique_ptr<Stream> stream)
+  Connection(PointServer& server, std::unique_ptr<Stream> stream, Visitor visitor)
       : server_(server),
+        visitor_(std::move(visitor)),
         work_(server.loop_, [this] { Work(); }),
         channel_(std::move(stream), *this, kRequestMetaBytesMax) {}
 
@@ -26,6 +27,11 @@ class PointServer::Connection final : private Channel::Handler {
 
  private:
   void OnFrame(Frame frame) override {
+    if (closed_) return;
+    if (const Status standing = visitor_.CheckStanding(); !standing) {
+      channel_.Reply({}, standing.error());
+      return OnClosed(standing.error());
+    }
     frame.data = {};  // No request has any.
     queue_.push_back(std::move(frame));
     if (queue_.size() >= kQueuedRequestsMax) channel_.SetPaused(true);
@@ -81,6 +87,7 @@ class PointServer::Connection final : private Channel::Handler {
     if (points_.size() >= kOpenPointsMax || wanted.lane >= kLanesMax) {
       return Error(ErrorCode::kInvalid, "too many points are open, or the lane is out of bounds");
     }
+    ARK_TRY(visitor_.CheckOpening(wanted.cluster, wanted.volume, wanted.stamp));
     const HistoryKey key{wanted.cluster, wanted.volume, static_cast<std::uint32_t>(wanted.lane)};
     ARK_ASSIGN(auto reader, server_.store_.OpenPoint(key, wanted.stamp));
     points_[request.header.sequence] = std::move(reader);
@@ -116,6 +123,7 @@ class PointServer::Connection final : private Channel::Handler {
   }
 
   PointServer& server_;
+  Visitor visitor_;
   bool greeted_ = false;
   bool closed_ = false;
   std::map<std::uint64_t, std::unique_ptr<PointReader>> points_;
@@ -125,15 +133,24 @@ class PointServer::Connection final : private Channel::Handler {
 };
 
 PointServer::PointServer(Loop& loop, Store& store)
-    : loop_(loop), store_(store), sweep_(loop, [this] {
-        connections_.remove_if([](const Connection& connection) { return connection.closed(); });
+    : loop_(loop),
+      store_(store),
+      sweep_(loop,
+             [this] {
+               connections_.remove_if(
+                   [](const Connection& connection) { return connection.closed(); });
+             }),
+      porter_(loop, [this](std::unique_ptr<Stream> stream, Visitor visitor) {
+        if (connections_.size() >= kConnectionsMax) return;
+        connections_.emplace_back(*this, std::move(stream), std::move(visitor));
       }) {}
 
 PointServer::~PointServer() = default;
 
 Result<std::string> PointServer::Listen(Network& network, const std::string& address) {
+  ARK_TRY(CheckMayListen(address));
   ARK_ASSIGN(listener_, network.Listen(address, [this](std::unique_ptr<Stream> stream) {
-    if (connections_.size() < kConnectionsMax) connections_.emplace_back(*this, std::move(stream));
+    porter_.Receive(std::move(stream));
   }));
   return listener_->address();
 }

@@ -7,6 +7,7 @@
 #include "ark-store/store.h"
 #include "base/loop.h"
 #include "base/network.h"
+#include "proto/access/porter.h"
 
 namespace ark {
 
@@ -28,6 +29,7 @@ class PointServer {
   Store& store_;
   Deferred sweep_;
   std::list<Connection> connections_;
+  Porter porter_;
   std::unique_ptr<Listener> listener_;
 };
 

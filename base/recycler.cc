@@ -7,8 +7,6 @@
 #include <bit>
 #include <cstdlib>
 
-#include "base/recycler_limit.h"
-#include "base/recycler_pool.h"
 #include "base/result.h"
 #include "base/units.h"
 

@@ -11,7 +11,6 @@
 #include <cerrno>
 #include <vector>
 
-#include "base/dial.h"
 #include "base/fd.h"
 #include "base/send_gatherer.h"
 #include "base/units.h"

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/fd.h"
 #include "base/network.h"
 #include "base/reactor.h"
 
@@ -15,5 +16,8 @@ class TcpNetwork final : public Network {
  private:
   Reactor& reactor_;
 };
+
+// The socket behind TcpNetwork::Connect(): non-blocking, and perhaps still connecting.
+Result<Fd> DialTcp(const std::string& address);
 
 }  // namespace ark

@@ -1,5 +1,8 @@
 #include "proto/caller.h"
 
+#include "proto/access/tls_stream.h"
+#include "proto/access/visitor.h"
+
 namespace ark {
 namespace {
 
@@ -10,6 +13,8 @@ constexpr int kChecksPerPatience = 4;
 // pings would otherwise pass for the rest of a frame that never ends.
 constexpr std::uint64_t kProgressBytesMin = 4096;
 constexpr std::uint64_t kGreetingId = 1;  // Real ids have a serial in their top half.
+// If a ticket is refused, so are the calls that need it, and they tell.
+constexpr std::uint64_t kUnheededId = 2;
 
 Error ErrorOf(const Frame& reply) {
   return {static_cast<ErrorCode>(reply.header.status),
@@ -53,14 +58,15 @@ struct Caller::Pending {
 };
 
 Caller::Caller(Loop& loop, Network& network, const std::string& address, const Hello& hello,
-               Duration patience, std::uint8_t hello_flags)
+               Duration patience, const Pass& pass, std::uint8_t hello_flags)
     : loop_(loop),
       address_(address),
       patience_(patience),
+      secret_(pass.ticket ? pass.ticket->secret : Secret()),
       liveness_(loop, [this] { CheckLiveness(); }),
       hang_up_(loop, [this] { channel_.reset(); }) {
   Channel::Handler& handler = *this;
-  channel_.emplace(network.Connect(address), handler, kReplyMetaBytesMax);
+  channel_.emplace(ConnectWith(loop, network, address, pass), handler, kReplyMetaBytesMax);
   channel_->Send({.op = Op::kHello, .flags = hello_flags, .request_id = kGreetingId},
                  BytesOf(hello));
 }
@@ -77,8 +83,17 @@ Task<Result<Frame>> Caller::Call(FrameHeader header, Bytes meta, const Buffer& d
   co_return std::move(pending.reply);
 }
 
+void Caller::Show(const Ticket& ticket) {
+  if (failure_ || shown_.contains(ticket.claim.narrowing.nonce)) return;
+  if (shown_.size() >= Visitor::kShownMax) ForgetShown();
+  shown_.insert(ticket.claim.narrowing.nonce);
+  const ShownTicket shown = ShowTicket(ticket, secret_);
+  channel_->Send({.op = Op::kShowTicket, .request_id = kUnheededId}, BytesOf(shown));
+}
+
 void Caller::Close(const Error& why) {
   if (failure_) return;
+  refused_ = why.code() == ErrorCode::kDenied;
   failure_.emplace(ErrorCode::kUnavailable, address_ + ": " + why.message());
   for (Pending* pending : slots_) {
     if (pending != nullptr) pending->Finish(*failure_);

@@ -3,10 +3,12 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "base/loop.h"
+#include "proto/access/credentials.h"
 #include "proto/channel.h"
 
 namespace ark {
@@ -20,17 +22,22 @@ namespace ark {
 class Caller final : private Channel::Handler {
  public:
   Caller(Loop& loop, Network& network, const std::string& address, const Hello& hello,
-         Duration patience, std::uint8_t hello_flags = 0);
+         Duration patience, const Pass& pass = {}, std::uint8_t hello_flags = 0);
   Caller(const Caller&) = delete;
   Caller& operator=(const Caller&) = delete;
   ~Caller();
 
   // The arguments are not used after the call returns its task.
   Task<Result<Frame>> Call(FrameHeader header, Bytes meta = {}, const Buffer& data = {});
+  // Lets the calls that follow use a ticket for a volume. It is sent once, until forgotten.
+  void Show(const Ticket& ticket);
+  void ForgetShown() { shown_.clear(); }
   void Close(const Error& why);
 
   const std::string& address() const { return address_; }
   bool broken() const { return failure_.has_value(); }
+  // Whether it broke because the peer would not have its pass.
+  bool refused() const { return refused_; }
   // Whether the peer ever answered.
   bool greeted() const { return greeted_; }
 
@@ -46,6 +53,9 @@ class Caller final : private Channel::Handler {
   Duration patience_;
   std::optional<Error> failure_;
   bool greeted_ = false;
+  bool refused_ = false;
+  Secret secret_;                  // Of the pass.
+  std::set<std::uint64_t> shown_;  // Nonces.
   // A request id is a serial number above an index into this.
   std::vector<Pending*> slots_;
   std::vector<std::uint32_t> free_slots_;

@@ -17,6 +17,15 @@ std::uint32_t ChecksumOf(const FrameHeader& header, Bytes meta) {
   return Crc32c(meta, Crc32c(BytesOf(header).subspan(offsetof(FrameHeader, version))));
 }
 
+void SendFrame(Stream& stream, FrameHeader header, Bytes meta, const Buffer& data) {
+  header.meta_bytes = static_cast<std::uint32_t>(meta.size());
+  header.data_bytes = static_cast<std::uint32_t>(data.size());
+  header.crc32c = ChecksumOf(header, meta);
+  stream.SendCopy(BytesOf(header));
+  stream.SendCopy(meta);
+  stream.Send(data);
+}
+
 }  // namespace
 
 Channel::Channel(std::unique_ptr<Stream> stream, Handler& handler, std::uint64_t meta_bytes_max)
@@ -25,12 +34,7 @@ Channel::Channel(std::unique_ptr<Stream> stream, Handler& handler, std::uint64_t
 }
 
 void Channel::Send(FrameHeader header, Bytes meta, const Buffer& data) {
-  header.meta_bytes = static_cast<std::uint32_t>(meta.size());
-  header.data_bytes = static_cast<std::uint32_t>(data.size());
-  header.crc32c = ChecksumOf(header, meta);
-  stream_->SendCopy(BytesOf(header));
-  stream_->SendCopy(meta);
-  stream_->Send(data);
+  SendFrame(*stream_, header, meta, data);
 }
 
 void Channel::Reply(const FrameHeader& request, const Result<Frame>& reply) {
@@ -136,9 +140,14 @@ Status Channel::CheckHeader() const {
 void Channel::OnClosed(const Error& why) {
   if (part_ == Part::kClosed) return;
   part_ = Part::kClosed;
-  // Tells a peer that sent nonsense why; request 0 is never a real one.
-  Reply(FrameHeader{}, why);
+  SendRefusal(*stream_, why);
   handler_.OnClosed(why);
+}
+
+// Request 0 is never a real one.
+void SendRefusal(Stream& stream, const Error& why) {
+  SendFrame(stream, {.flags = kFlagReply, .status = static_cast<std::uint16_t>(why.code())},
+            std::as_bytes(std::span(why.message())), {});
 }
 
 Frame FrameOf(Bytes meta) { return {.meta = Buffer::CopyOf(meta)}; }

@@ -62,6 +62,9 @@ class Channel final : private Stream::Receiver {
 // A reply frame that carries only `meta`.
 Frame FrameOf(Bytes meta);
 
+// Tells a peer why its connection ends, on a stream that has no channel.
+void SendRefusal(Stream& stream, const Error& why);
+
 // What a server that is `self` answers to a connection's first frame.
 Result<Hello> AcceptHello(const Frame& frame, const Hello& self);
 

@@ -53,10 +53,54 @@ Pool GetPool(Decoder& in, const ClusterMap& map) {
     pool.groups.push_back({in.Get<GroupEpoch>(), GetServers(in, map), GetServers(in, map),
                            GetServers(in, map), GetServers(in, map)});
   }
-  in.Require(pool.replicas >= 1 && std::has_single_bit(pool.groups.size()) &&
-             std::has_single_bit(pool.shard_bytes) && pool.shard_bytes >= 256 * kKiB &&
-             pool.shard_bytes <= 32 * kMiB);
+  in.Require(pool.replicas >= 1 && std::has_single_bit(pool.shard_bytes) &&
+             pool.shard_bytes >= 256 * kKiB && pool.shard_bytes <= 32 * kMiB);
   return pool;
+}
+
+// What only some servers and pools have. A reader skips the kinds that it does not know, so a
+// guest's old libark outlives new ones.
+enum class Extra : std::uint8_t { kEncryption = 1, kExternal = 2, kRdmaAddress = 3 };
+
+void PutExtra(Encoder& out, Extra kind, std::uint32_t id, std::string_view value) {
+  if (value.empty()) return;
+  out.Put(kind, id);
+  out.PutString(value);
+}
+
+void PutExtras(Encoder& out, const ClusterMap& map) {
+  for (const Pool& pool : map.pools) {
+    if (pool.encryption != Encryption::kAuto) {
+      PutExtra(out, Extra::kEncryption, pool.id.value, AsText(BytesOf(pool.encryption)));
+    }
+    PutExtra(out, Extra::kExternal, pool.id.value, pool.external);
+  }
+  for (const Server& server : map.servers) {
+    PutExtra(out, Extra::kRdmaAddress, server.id.value, server.rdma_address);
+  }
+}
+
+template <typename Item>
+Item* Owner(Decoder& in, std::vector<Item>& items, std::uint32_t id) {
+  const auto raw_id = [](const Item& item) { return std::uint32_t{item.id.value}; };
+  const auto found = std::ranges::lower_bound(items, id, {}, raw_id);
+  in.Require(found != items.end() && raw_id(*found) == id);
+  return in.ok() ? &*found : nullptr;
+}
+
+void GetExtra(Decoder& in, ClusterMap& map) {
+  const auto kind = in.Get<Extra>();
+  const auto id = in.Get<std::uint32_t>();
+  std::string value = in.GetString();
+  if (kind == Extra::kEncryption) {
+    in.Require(value == "\1" || value == "\2");
+    if (Pool* pool = Owner(in, map.pools, id))
+      pool->encryption = LoadAs<Encryption>(AsBytes(value));
+  } else if (kind == Extra::kExternal) {
+    if (Pool* pool = Owner(in, map.pools, id)) pool->external = std::move(value);
+  } else if (kind == Extra::kRdmaAddress) {
+    if (Server* server = Owner(in, map.servers, id)) server->rdma_address = std::move(value);
+  }
 }
 
 }  // namespace
@@ -89,6 +133,11 @@ const Group* ClusterMap::FindGroup(GroupKey key) const {
   return pool != nullptr && key.index < pool->groups.size() ? &pool->groups[key.index] : nullptr;
 }
 
+Encryption ClusterMap::EncryptionOf(PoolId id) const {
+  const Pool* pool = FindPool(id);
+  return pool != nullptr ? pool->encryption : Encryption::kAuto;
+}
+
 std::string EncodeMap(const ClusterMap& map) {
   Encoder out;
   out.Put(kMagic, kVersion, map.cluster, map.version);
@@ -109,6 +158,7 @@ std::string EncodeMap(const ClusterMap& map) {
       PutServers(out, group.standby);
     }
   }
+  PutExtras(out, map);
   out.Put(Crc32c(out.bytes()));
   return out.Take();
 }
@@ -133,8 +183,14 @@ Result<ClusterMap> DecodeMap(std::string_view bytes) {
   for (auto left = in.Get<std::uint32_t>(); left > 0 && in.ok(); --left) {
     map.pools.push_back(GetPool(in, map));
   }
+  in.Require(IdsAscend(map.pools));
+  while (in.ok() && in.remaining() > sizeof(std::uint32_t)) GetExtra(in, map);
+  for (const Pool& pool : map.pools) {
+    in.Require(std::has_single_bit(pool.groups.size()) ||
+               (pool.groups.empty() && !pool.external.empty()));
+  }
   const std::uint32_t crc = Crc32c(AsBytes(bytes).first(bytes.size() - in.remaining()));
-  in.Require(IdsAscend(map.pools) && in.Get<std::uint32_t>() == crc && in.remaining() == 0);
+  in.Require(in.Get<std::uint32_t>() == crc && in.remaining() == 0);
   if (!in.ok()) return Error(ErrorCode::kCorrupt, "the cluster map is damaged");
   return map;
 }

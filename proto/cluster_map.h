@@ -45,12 +45,19 @@ struct Group {
   friend bool operator==(const Group&, const Group&) = default;
 };
 
+// Of a pool's data on the network. Automatic means everywhere but on loopback.
+enum class Encryption : std::uint8_t { kAuto = 0, kOn = 1, kOff = 2 };
+
 struct Pool {
   PoolId id{};
   std::uint8_t replicas = 3;
   std::uint32_t shard_bytes = 0;  // A power of two from 256 KiB to 32 MiB.
   // A power of two. The top bits of the hash pick one, so group g splits into 2g and 2g + 1.
   std::vector<Group> groups{};
+  // Whoever changes it raises the epoch of each group, by which running clients learn of it.
+  Encryption encryption = Encryption::kAuto;
+  // Where its volumes live, if not on chunk servers. Such a pool needs no groups. Not secret.
+  std::string external{};
 
   std::uint32_t GroupOf(ShardKey key) const;
   HashRange HashesOf(std::uint32_t group) const;
@@ -64,6 +71,7 @@ struct Server {
   std::string address{};
   std::uint64_t incarnation = 0;  // Rises at every start.
   bool up = false;
+  std::string rdma_address{};  // Empty without RDMA.
   friend bool operator==(const Server&, const Server&) = default;
 };
 
@@ -77,6 +85,8 @@ struct ClusterMap {
   const Server* FindServer(ServerId id) const;
   const Pool* FindPool(PoolId id) const;
   const Group* FindGroup(GroupKey key) const;
+  // Automatic for a pool that it does not have.
+  Encryption EncryptionOf(PoolId id) const;
   friend bool operator==(const ClusterMap&, const ClusterMap&) = default;
 };
 

@@ -1,15 +1,21 @@
 # The data path alone: libark links this, and so neither gRPC nor protobuf.
+wire_needs = [base_dep, dependency('gnutls')]
 wire_dep = declare_dependency(
-  dependencies: base_dep,
+  dependencies: wire_needs,
   link_with: static_library(
     'wire',
+    'access/credentials.cc',
+    'access/porter.cc',
+    'access/ticket.cc',
+    'access/tls_stream.cc',
+    'access/visitor.cc',
     'blocks.cc',
     'caller.cc',
     'channel.cc',
     'cluster_map.cc',
     'survey.cc',
     'transport_use.cc',
-    dependencies: base_dep,
+    dependencies: wire_needs,
   ),
 )
 

@@ -5,12 +5,7 @@
 
 #include <cstdint>
 
-#include "proto/wire.h"
-
 namespace ark {
-
-// meta: StoreTurnRequest. Reply meta: StoreTurn.
-inline constexpr Op kOpStoreTurn{16};
 
 struct StoreTurnRequest {
   std::uint32_t took_us = 0;    // The store's last turn.

@@ -23,6 +23,7 @@ inline constexpr std::uint64_t kReplyMetaBytesMax = 32 * kMiB;
 enum class Op : std::uint8_t {
   kHello = 1,  // First on every connection. meta: Hello, both ways.
   kPing = 2,
+  kShowTicket = 3,  // meta: ShownTicket. It binds the requests that follow it.
 
   // Client to chunk server. Stores answer kRead and kDescribe too, for a point that was opened.
   kRead = 8,      // Reply: Blocks, for every block that the range touches.
@@ -32,7 +33,8 @@ enum class Op : std::uint8_t {
   kWriteIfAbsent = 12,  // Blocks.
   kFence = 13,          // See proto/survey.h for both.
   kListShards = 14,
-  kGetMap = 15,  // `sequence` is the version held. Reply meta: a newer map, or nothing.
+  kGetMap = 15,     // `sequence` is the version held. Reply meta: a newer map, or nothing.
+  kStoreTurn = 16,  // From a store. meta: StoreTurnRequest. Reply meta: StoreTurn.
 
   // Primary to replica.
   kPeer = 32,

@@ -8,13 +8,14 @@
 #include "base/cpus.h"
 #include "base/log.h"
 #include "base/mailbox.h"
-#include "base/recycler_limit.h"
+#include "base/recycler.h"
 #include "base/tcp.h"
 #include "base/text/quantities.h"
 #include "base/uring/uring_disk.h"
 #include "chunk-server/daemon/admission.h"
 #include "chunk-server/daemon/metrics.h"
 #include "chunk-server/daemon/padding_disk.h"
+#include "proto/access/porter.h"
 #include "proto/control/manager_link.h"
 
 namespace ark {
@@ -110,9 +111,9 @@ class ServerThread::Parts {
 
  private:
   Task<Status> Listen(const Options& options) {
+    ARK_CO_TRY(CheckMayListen(options.address));
     const Network::AcceptHandler accept = [this](std::unique_ptr<Stream> stream) {
-      if (admission_) stream = admission_->Wrap(std::move(stream));
-      if (server_ && stream) server_->Accept(std::move(stream));
+      if (server_) porter_.Receive(std::move(stream));
     };
     auto listener = network_.Listen(options.address, accept);
     const BootTime deadline =
@@ -126,6 +127,11 @@ class ServerThread::Parts {
     }
     ARK_CO_ASSIGN(listener_, std::move(listener));
     co_return Status();
+  }
+
+  void Admit(std::unique_ptr<Stream> stream, Visitor visitor) {
+    if (admission_) stream = admission_->Wrap(std::move(stream));
+    if (server_ && stream) server_->Accept(std::move(stream), std::move(visitor));
   }
 
   void Beat() {
@@ -160,6 +166,7 @@ class ServerThread::Parts {
   bool leaving_ = false;
   std::unique_ptr<ServerLink> link_;
   std::unique_ptr<ChunkServer> server_;
+  Porter porter_{reactor_, std::bind_front(&Parts::Admit, this)};
   std::unique_ptr<Listener> listener_;
   Task<> stopping_;
 };

@@ -26,7 +26,7 @@ struct ChunkServer::Parts {
       reclaimer.Reconsider();
     }
     if (op >= Op::kPeer && op <= Op::kRemove) return replica.Serve(std::move(request));
-    if (op == kOpStoreTurn) return AnswerStore(std::move(request));
+    if (op == Op::kStoreTurn) return AnswerStore(std::move(request));
     return Answer(request.header);
   }
 
@@ -100,9 +100,9 @@ void ChunkServer::LimitSettlingCopies(std::size_t copies) {
   parts_->context.settling_copies_left = copies;
 }
 
-void ChunkServer::Accept(std::unique_ptr<Stream> stream) {
-  parts_->connections.emplace_back(parts_->context, std::move(stream), parts_->service,
-                                   parts_->reap);
+void ChunkServer::Accept(std::unique_ptr<Stream> stream, Visitor visitor) {
+  parts_->connections.emplace_back(parts_->context, std::move(stream), std::move(visitor),
+                                   parts_->service, parts_->reap);
 }
 
 void ChunkServer::SetState(std::shared_ptr<const ClusterState> state) {

@@ -6,6 +6,7 @@
 #include "base/loop.h"
 #include "base/network.h"
 #include "chunk-server/engine/engine.h"
+#include "proto/access/visitor.h"
 #include "proto/cluster_state.h"
 
 namespace ark {
@@ -30,7 +31,7 @@ class ChunkServer {
 
   // Otherwise each group that settles copies several shards at a time, whatever the others do.
   void LimitSettlingCopies(std::size_t copies);
-  void Accept(std::unique_ptr<Stream> stream);
+  void Accept(std::unique_ptr<Stream> stream, Visitor visitor = {});
   // Older revisions, and those from before this incarnation, are ignored.
   void SetState(std::shared_ptr<const ClusterState> state);
   ServerReport Report();

@@ -1,6 +1,7 @@
 #include "chunk-server/replication/connection.h"
 
 #include "base/log.h"
+#include "proto/access/tls_stream.h"
 
 namespace ark {
 namespace {
@@ -16,11 +17,14 @@ constexpr Duration kDrainCheckPeriodIdle = 10ms;
 }  // namespace
 
 // Carries a client's frames, unchanged, to a server that it cannot reach itself. The session is
-// still the client's own, so a late frame is refused just as on a direct connection.
+// still the client's own, so a late frame is refused just as on a direct connection. The
+// other server takes them for this one's, so only what the visitor may ask is passed on.
 class Connection::Relay final : public Channel::Handler {
  public:
   Relay(Connection& owner, const std::string& address)
-      : upstream(owner.context_.network.Connect(address), *this, kReplyMetaBytesMax),
+      : upstream(ConnectWith(owner.context_.loop, owner.context_.network, address,
+                             OwnPass(owner.visitor_.encrypted())),
+                 *this, kReplyMetaBytesMax),
         owner_(owner) {}
 
   Channel upstream;
@@ -35,9 +39,10 @@ class Connection::Relay final : public Channel::Handler {
   Connection& owner_;
 };
 
-Connection::Connection(Context& context, std::unique_ptr<Stream> stream, const Service& service,
-                       Deferred& reap)
+Connection::Connection(Context& context, std::unique_ptr<Stream> stream, Visitor visitor,
+                       const Service& service, Deferred& reap)
     : context_(context),
+      visitor_(std::move(visitor)),
       service_(service),
       reap_(reap),
       timer_(context.loop,
@@ -45,6 +50,7 @@ Connection::Connection(Context& context, std::unique_ptr<Stream> stream, const S
                if (!session_) OnClosed(Error(ErrorCode::kTimedOut, "no hello came"));
                StartWaiting();
              }),
+      linger_(context.loop, [this] { reap_.Schedule(); }),
       channel_(std::move(stream), *this, kRequestMetaBytesMax) {
   timer_.Start(kHelloLimit);
 }
@@ -53,14 +59,17 @@ Connection::~Connection() = default;
 
 void Connection::OnFrame(Frame frame) {
   if (closed_) return;
+  if (const Status standing = visitor_.CheckStanding(); !standing) return Refuse(standing.error());
   if (!session_) {
-    if (const Status greeted = Greet(frame); !greeted) {
-      channel_.Reply({}, greeted.error());
-      OnClosed(greeted.error());
-    }
+    if (const Status greeted = Greet(frame); !greeted) Refuse(greeted.error());
     return;
   }
-  if (relay_ != nullptr) {
+  if (frame.header.op == Op::kShowTicket) {
+    const Status shown = visitor_.Show(frame);
+    channel_.Reply(frame.header, shown ? Result<Frame>(Frame()) : shown.error());
+  } else if (const Status allowed = visitor_.CheckRequest(frame.header); !allowed) {
+    channel_.Reply(frame.header, allowed.error());
+  } else if (relay_ != nullptr) {
     relay_->upstream.Send(frame.header, frame.meta.bytes(), frame.data);
   } else if (waiting_.empty() && !Saturated()) {
     tasks_.Spawn(Serve(std::move(frame)));
@@ -68,6 +77,11 @@ void Connection::OnFrame(Frame frame) {
     waiting_.push_back(std::move(frame));
   }
   StartWaiting();
+}
+
+void Connection::Refuse(const Error& why) {
+  channel_.Reply({}, why);
+  OnClosed(why);
 }
 
 Status Connection::Greet(const Frame& frame) {
@@ -95,7 +109,7 @@ void Connection::OnClosed(const Error& why) {
   Log(why.code() == ErrorCode::kUnavailable ? LogLevel::kDebug : LogLevel::kInfo,
       "closed a connection: {}", why.message());
   waiting_.clear();
-  if (finished()) reap_.Schedule();
+  if (finished()) linger_.Schedule();
 }
 
 bool Connection::Saturated() const {

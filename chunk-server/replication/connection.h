@@ -9,16 +9,17 @@
 
 namespace ark {
 
-// One accepted connection. It starts requests in the order of arrival, and stops reading while too
-// much is in flight or unsent, so a caller can hold only a bounded amount of the server's memory.
-// If the hello asks for it, the connection is passed on to another server instead.
+// One accepted connection. It starts the requests that its visitor may make, in the order of
+// arrival, and stops reading while too much is in flight or unsent, so a caller can hold only a
+// bounded amount of the server's memory. If the hello asks for it, the connection is passed on to
+// another server instead.
 class Connection final : private Channel::Handler {
  public:
   using Service = std::function<Task<Result<Frame>>(Frame request, std::uint64_t session)>;
 
   // `reap` is scheduled once finished() is true.
-  Connection(Context& context, std::unique_ptr<Stream> stream, const Service& service,
-             Deferred& reap);
+  Connection(Context& context, std::unique_ptr<Stream> stream, Visitor visitor,
+             const Service& service, Deferred& reap);
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;
   ~Connection();
@@ -32,11 +33,13 @@ class Connection final : private Channel::Handler {
   void OnFrame(Frame frame) override;
   void OnClosed(const Error& why) override;
   Status Greet(const Frame& frame);
+  void Refuse(const Error& why);
   void StartWaiting();
   bool Saturated() const;
   Task<> Serve(Frame request);
 
   Context& context_;
+  Visitor visitor_;
   const Service& service_;
   Deferred& reap_;
   std::optional<std::uint64_t> session_;
@@ -46,6 +49,8 @@ class Connection final : private Channel::Handler {
   std::size_t requests_ = 0;
   std::uint64_t request_bytes_ = 0;
   Timer timer_;
+  // Gives the layers below one more turn, in which the reason for closing leaves.
+  Deferred linger_;
   Channel channel_;
   std::unique_ptr<Relay> relay_;
   TaskScope tasks_;

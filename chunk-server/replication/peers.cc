@@ -21,12 +21,15 @@ void Peer::Update(const Server& server) {
   responsive_ = false;
 }
 
-Task<Result<Frame>> Peer::Call(Lane lane, FrameHeader header, Bytes meta, const Buffer& data) {
+Task<Result<Frame>> Peer::Call(Lane lane, Encryption encryption, FrameHeader header, Bytes meta,
+                               const Buffer& data) {
   const auto index = static_cast<std::size_t>(lane);
-  std::unique_ptr<Caller>& caller = callers_.at(index);
+  const bool encrypt = NeedsEncryption(encryption, server_.address);
+  std::unique_ptr<Caller>& caller = callers_.at(index).at(encrypt ? 1 : 0);
   if (caller == nullptr || caller->broken()) {
     const Hello hello{.cluster = cluster_, .server = server_.id};
-    caller = std::make_unique<Caller>(loop_, network_, server_.address, hello, kPatience);
+    caller = std::make_unique<Caller>(loop_, network_, server_.address, hello, kPatience,
+                                      OwnPass(encrypt));
   }
   const std::size_t bytes = data.size();
   const BootTime started = loop_.Now();

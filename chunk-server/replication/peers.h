@@ -22,7 +22,8 @@ class Peer {
   ServerId id() const { return server_.id; }
   // Fails the calls in flight if the server is down or has restarted.
   void Update(const Server& server);
-  Task<Result<Frame>> Call(Lane lane, FrameHeader header, Bytes meta = {}, const Buffer& data = {});
+  Task<Result<Frame>> Call(Lane lane, Encryption encryption, FrameHeader header, Bytes meta = {},
+                           const Buffer& data = {});
 
   // Whether the last call was served.
   bool responsive() const { return responsive_; }
@@ -36,7 +37,8 @@ class Peer {
   Network& network_;
   ClusterId cluster_;
   Server server_;
-  std::array<std::unique_ptr<Caller>, 2> callers_;
+  // For each lane: plain, and encrypted.
+  std::array<std::array<std::unique_ptr<Caller>, 2>, 2> callers_;
   bool responsive_ = false;
   struct Failures {
     BootTime first;

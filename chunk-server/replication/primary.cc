@@ -89,7 +89,8 @@ Task<> Primary::Admit(std::shared_ptr<Reign> reign, std::shared_ptr<Term> term,
   }
   // It can only come in at the start of a term, which is worth having once it answers.
   while (!term->ended()) {
-    const Result<Frame> pong = co_await joiner.peer->Call(Lane::kGuest, {.op = Op::kPing});
+    const Result<Frame> pong =
+        co_await joiner.peer->Call(Lane::kGuest, term->encryption(), {.op = Op::kPing});
     if (pong) term->End(Error(ErrorCode::kStale, "a server is joining"));
     co_await term->AwaitEnd(kRetryPauseMax);
   }

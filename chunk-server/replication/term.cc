@@ -70,7 +70,7 @@ Task<Result<Frame>> Term::Ask(Member& member, Lane lane, Op op, ShardKey shard, 
       .length = key.index,
       .group_epoch = epoch,
       .sequence = attempt};
-  Result<Frame> reply = co_await member.peer->Call(lane, header, meta, data);
+  Result<Frame> reply = co_await member.peer->Call(lane, encryption(), header, meta, data);
   // kNotFound: the member has heard first that the volume was deleted.
   if (reply || reply.Is(ErrorCode::kNotFound)) co_return reply;
   if (member.required) {

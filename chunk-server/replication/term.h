@@ -38,6 +38,7 @@ class Term {
 
   bool serving() const { return serving_; }
   bool ended() const { return ended_.has_value(); }
+  Encryption encryption() const { return context.state->map->EncryptionOf(key.pool); }
   // kUnavailable once the term has ended.
   Status Check() const;
   void BeginServing();

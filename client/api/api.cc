@@ -9,7 +9,7 @@
 
 #include "base/cpus.h"
 #include "base/log.h"
-#include "base/recycler_pool.h"
+#include "base/recycler.h"
 #include "base/tcp.h"
 #include "client/api/dispatcher.h"
 #include "client/api/scatter.h"

@@ -24,24 +24,38 @@ constexpr Duration kOpenLimit = 20s;
 // Longer than the agent waits for the stores.
 constexpr Duration kSnapshotLimit = 75s;
 
+Task<Result<std::optional<Ticket>>> AskForTicket(Reactor& reactor, std::string ark_dir,
+                                                 Keyring::Wish wish) {
+  const Lease lease{wish.volume, wish.writer, wish.token};
+  ARK_CO_ASSIGN(const std::string reply, co_await AskAgent(reactor, ark_dir, AgentOp::kTicket,
+                                                           EncodeBody(lease), kOpenLimit));
+  if (reply.empty()) co_return std::optional<Ticket>();
+  ARK_CO_ASSIGN(const Ticket ticket, DecodeTicket(reply));
+  co_return std::optional(ticket);
+}
+
 // What the volumes of one client share.
 struct Shared {
   Reactor& reactor;
   std::string ark_dir;
   std::unique_ptr<Network> network;
+  Keyring keyring{reactor,
+                  [this](Keyring::Wish wish) { return AskForTicket(reactor, ark_dir, wish); }};
   std::optional<ClusterClient> cluster{};
 };
 
 // A point, or a volume with or without its writer.
 class OpenVolume final : public Volume {
  public:
-  OpenVolume(Shared& shared, std::string name, const VolumeInfo& info, OpenOptions options)
+  OpenVolume(Shared& shared, std::string name, const VolumeInfo& info, OpenOptions options,
+             Keyring::Hold ticket)
       : OpenVolume(
             shared, std::move(name),
             OpenOnChunkServers(shared.reactor, shared.ark_dir, *shared.cluster, info, options),
             {}) {
     id_ = info.lease.volume;
     options_ = options;
+    ticket_ = std::move(ticket);
     throttle_.SetLimits(info.settings.iops_limit, info.settings.bytes_per_second_limit);
   }
   OpenVolume(Shared& shared, std::string name, std::unique_ptr<BlockDevice> device,
@@ -172,6 +186,7 @@ class OpenVolume final : public Volume {
   std::optional<WallTime> point_time_;
   VolumeId id_;
   OpenOptions options_;
+  Keyring::Hold ticket_;  // For reading while it is not the writer.
   Throttle throttle_;
   Meter meter_;
   Turnstile line_;  // Orders changes that must wait with resizes and changes of writer.
@@ -194,7 +209,9 @@ class AgentClient final : public Client {
       ARK_CO_ASSIGN(const std::string reply, co_await Ask(AgentOp::kOpen, point.volume));
       ARK_CO_ASSIGN(const auto opened, DecodeBody<VolumeInfo>(reply));
       ARK_CO_TRY(LearnMap(opened.rest));
-      volume = std::make_unique<OpenVolume>(shared_, name, opened.head, options);
+      const Keyring::Wish reading{.volume = opened.head.lease.volume};
+      ARK_CO_ASSIGN(Keyring::Hold ticket, co_await shared_.keyring.Fetch(reading));
+      volume = std::make_unique<OpenVolume>(shared_, name, opened.head, options, std::move(ticket));
     } else {
       ARK_CO_ASSIGN(volume, co_await OpenPast(name, point, options));
     }
@@ -275,9 +292,12 @@ class AgentClient final : public Client {
     if (shared_.cluster) {
       shared_.cluster->OfferMap(std::move(map));
     } else {
-      shared_.cluster.emplace(shared_.reactor, *shared_.network, std::move(map), [this] {
-        if (!fetching_.running()) fetching_ = FetchMap();
-      });
+      shared_.cluster.emplace(
+          shared_.reactor, *shared_.network, std::move(map),
+          [this] {
+            if (!fetching_.running()) fetching_ = FetchMap();
+          },
+          &shared_.keyring);
     }
     return {};
   }

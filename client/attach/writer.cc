@@ -45,6 +45,8 @@ Task<Status> Writer::Start(VolumeId volume, Tenure tenure) {
   tenure_ = tenure;
   info_.lease.volume = volume;
   ARK_CO_TRY(co_await Greet());
+  const Keyring::Wish writing{volume, info_.lease.epoch, info_.lease.token};
+  ARK_CO_ASSIGN(ticket_, co_await cluster_.keyring()->Fetch(writing));
   const Duration limit = options_.stall_limit == Duration() ? kFenceLimit : options_.stall_limit;
   ARK_CO_TRY(co_await FenceOlderWriters(cluster_, volume, info_.lease.epoch, limit));
   device_ = OpenOnChunkServers(reactor_, ark_dir_, cluster_, info_, options_);

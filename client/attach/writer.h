@@ -66,6 +66,7 @@ class Writer {
   std::optional<Settings> pushed_settings_;  // Newer than any in a reply.
   std::optional<Error> revoked_;
   Fd lock_;  // While it is open, even a restarted agent knows that this writer lives.
+  Keyring::Hold ticket_;
   std::optional<AgentSocket> socket_;
   bool greeted_ = false;
   bool wants_meter_ = false;

@@ -22,11 +22,12 @@ constexpr std::size_t kLatenciesMax = 256;
 }  // namespace
 
 ClusterClient::ClusterClient(Loop& loop, Network& network, ClusterMap map,
-                             std::function<void()> want_map)
+                             std::function<void()> want_map, Keyring* keyring)
     : loop_(loop),
       network_(network),
       map_(std::move(map)),
       want_map_(std::move(want_map)),
+      keyring_(keyring),
       map_changed_(loop),
       progress_(loop, [this] { CheckProgress(); }) {}
 
@@ -34,20 +35,31 @@ ClusterClient::~ClusterClient() = default;
 
 void ClusterClient::OfferMap(ClusterMap map) {
   if (map.cluster != map_.cluster || map.version <= map_.version) return;
+  // A writer that moved to an older connection would be refused there, for its lower session.
+  const bool rerouted = std::ranges::any_of(map_.pools, [&map](const Pool& pool) {
+    return map.FindPool(pool.id) != nullptr && map.EncryptionOf(pool.id) != pool.encryption;
+  });
   map_ = std::move(map);
-  for (auto& [id, link] : links_) {
-    const Server* server = map_.FindServer(id);
+  for (auto& [route, link] : links_) {
+    const Server* server = map_.FindServer(route.server);
     if (server == nullptr || !server->up || server->incarnation != link.incarnation) {
       link.caller->Close(Error(ErrorCode::kUnavailable, "the server is down or has restarted"));
+    } else if (rerouted) {
+      link.caller->Close(Error(ErrorCode::kUnavailable, "a pool's encryption has changed"));
     }
   }
   map_changed_.WakeAll();
 }
 
-std::unique_ptr<Caller> ClusterClient::Dial(const Server& server, const Server* relay) {
+std::unique_ptr<Caller> ClusterClient::Dial(const Server& server, const Server* relay,
+                                            bool encrypted) {
+  Pass pass = OwnPass(encrypted);
+  if (const Ticket* ticket = keyring_ != nullptr ? keyring_->Find({}, {}) : nullptr) {
+    pass.ticket = *ticket;
+  }
   const Hello hello{.cluster = map_.cluster, .server = server.id, .session = ++last_session_};
   return std::make_unique<Caller>(loop_, network_, (relay != nullptr ? relay : &server)->address,
-                                  hello, kPatience, relay != nullptr ? kFlagRelay : 0);
+                                  hello, kPatience, pass, relay != nullptr ? kFlagRelay : 0);
 }
 
 // Every other attempt is direct.
@@ -60,8 +72,17 @@ const Server* ClusterClient::ChooseRelay(const Server& server, std::size_t failu
   return nullptr;
 }
 
-ClusterClient::Link& ClusterClient::LinkTo(const Server& server) {
-  Link& link = links_[server.id];
+// A question about no volume takes whichever connection there is.
+ClusterClient::Route ClusterClient::RouteTo(const Server& server, VolumeId volume) const {
+  if (volume == VolumeId()) {
+    const auto any = links_.lower_bound({server.id});
+    if (any != links_.end() && any->first.server == server.id) return any->first;
+  }
+  return {server.id, NeedsEncryption(map_.EncryptionOf(PoolOf(volume)), server.address)};
+}
+
+ClusterClient::Link& ClusterClient::LinkTo(const Server& server, Route route) {
+  Link& link = links_[route];
   if (link.caller != nullptr && !link.caller->broken()) return link;
   if (link.caller == nullptr || link.incarnation != server.incarnation) {
     link.failures = 0;
@@ -69,23 +90,24 @@ ClusterClient::Link& ClusterClient::LinkTo(const Server& server) {
     return link;
   } else {
     link.failures = link.caller->greeted() ? 0 : link.failures + 1;
+    if (link.caller->refused() && keyring_ != nullptr) keyring_->NoteRefusal();
   }
   const Server* relay = ChooseRelay(server, link.failures);
-  link.caller = Dial(server, relay);
+  link.caller = Dial(server, relay, route.encrypted);
   link.incarnation = server.incarnation;
   link.opened = loop_.Now();
   link.relayed = relay != nullptr;
-  if (link.relayed && !std::exchange(link.probing, true)) tasks_.Spawn(ReturnToDirect(server.id));
+  if (link.relayed && !std::exchange(link.probing, true)) tasks_.Spawn(ReturnToDirect(route));
   return link;
 }
 
-Task<> ClusterClient::ReturnToDirect(ServerId server_id) {
-  Link& link = links_[server_id];
+Task<> ClusterClient::ReturnToDirect(Route route) {
+  Link& link = links_[route];
   while (link.relayed && !link.caller->broken()) {
     co_await loop_.Sleep(kDirectRetryPeriod);
-    const Server* server = map_.FindServer(server_id);
+    const Server* server = map_.FindServer(route.server);
     if (server == nullptr) break;
-    const std::unique_ptr<Caller> probe = Dial(*server, nullptr);
+    const std::unique_ptr<Caller> probe = Dial(*server, nullptr, route.encrypted);
     const Result<Frame> pong = co_await probe->Call({.op = Op::kPing});
     if (pong && link.relayed) {
       link.caller->Close(Error(ErrorCode::kUnavailable, "the direct path works again"));
@@ -98,8 +120,13 @@ Task<Result<Frame>> ClusterClient::Call(ServerId server_id, FrameHeader header, 
                                         const Buffer& data) {
   const Server* server = map_.FindServer(server_id);
   if (server == nullptr) co_return Error(ErrorCode::kUnavailable, "no server holds this shard yet");
-  Link& link = LinkTo(*server);
-  if (auto& latencies = link.latencies_us[header.op == Op::kRead ? 1 : 0]; !latencies.empty()) {
+  Link& link = LinkTo(*server, RouteTo(*server, header.volume));
+  const Ticket* ticket = keyring_ != nullptr && header.volume != VolumeId()
+                             ? keyring_->Find(header.volume, header.writer_epoch)
+                             : nullptr;
+  if (ticket != nullptr) link.caller->Show(*ticket);
+  if (auto& latencies = latencies_us_[server_id][header.op == Op::kRead ? 1 : 0];
+      !latencies.empty()) {
     header.latency_us = latencies.back();
     latencies.pop_back();
   }
@@ -116,6 +143,11 @@ Task<Result<Frame>> ClusterClient::Call(ServerId server_id, FrameHeader header, 
   } const counted(link);
   Result<Frame> reply = co_await link.caller->Call(header, meta, data);
   link.progressed = true;
+  if (reply.Is(ErrorCode::kDenied) && ticket != nullptr) {
+    link.caller->ForgetShown();
+    keyring_->NoteRefusal();
+    co_return Error(ErrorCode::kUnavailable, reply.error().message());
+  }
   if (reply.Is(ErrorCode::kStale)) tasks_.Spawn(AskForMap(server_id));
   co_return reply;
 }
@@ -128,9 +160,7 @@ Task<> ClusterClient::AwaitRetry(std::uint64_t version, int attempt) {
 }
 
 void ClusterClient::NoteLatency(ServerId server, Op op, Duration latency) {
-  const auto found = links_.find(server);
-  if (found == links_.end()) return;
-  auto& latencies = found->second.latencies_us[op == Op::kRead ? 1 : 0];
+  auto& latencies = latencies_us_[server][op == Op::kRead ? 1 : 0];
   if (latencies.size() >= kLatenciesMax) return;
   latencies.push_back(static_cast<std::uint32_t>(
       std::clamp<std::int64_t>(latency / 1us, 1, std::numeric_limits<std::uint32_t>::max())));
@@ -164,9 +194,9 @@ Task<> ClusterClient::AskForMap(ServerId server) {
 void ClusterClient::CheckProgress() {
   bool busy = false;
   bool stuck = false;
-  for (auto& [id, link] : links_) {
+  for (auto& [route, link] : links_) {
     // A question about the map is no reason to ask another.
-    const bool waiting = link.calls > asking_.count(id);
+    const bool waiting = link.calls > asking_.count(route.server);
     busy = busy || waiting;
     stuck = (!std::exchange(link.progressed, false) && waiting) || stuck;
   }

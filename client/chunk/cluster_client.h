@@ -8,18 +8,22 @@
 
 #include "base/loop.h"
 #include "base/network.h"
+#include "client/chunk/keyring.h"
 #include "proto/caller.h"
 #include "proto/cluster_map.h"
 
 namespace ark {
 
-// The cluster map and one connection to each server in use, shared by all volumes on a loop.
+// The cluster map and one connection to each server in use, shared by all volumes on a loop;
+// two if some of their pools are encrypted and some are not.
 // A server that the map calls up but that cannot be reached is tried through the others in turn.
 class ClusterClient {
  public:
   // Newer maps come from the servers. `want_map` is called as well, whenever one is sought, for the
   // case that all of them have moved; whoever has a map answers with OfferMap(), at any time.
-  ClusterClient(Loop& loop, Network& network, ClusterMap map, std::function<void()> want_map = {});
+  // Without a `keyring`, it shows the process's own ticket.
+  ClusterClient(Loop& loop, Network& network, ClusterMap map, std::function<void()> want_map = {},
+                Keyring* keyring = nullptr);
   ClusterClient(const ClusterClient&) = delete;
   ClusterClient& operator=(const ClusterClient&) = delete;
   ~ClusterClient();
@@ -30,7 +34,9 @@ class ClusterClient {
   const ClusterMap& map() const { return map_; }
   Loop& loop() const { return loop_; }
 
-  // One attempt.
+  Keyring* keyring() const { return keyring_; }
+
+  // One attempt. A refused ticket is kUnavailable, since a new one may come.
   Task<Result<Frame>> Call(ServerId server, FrameHeader header, Bytes meta = {},
                            const Buffer& data = {});
   // Waits before attempt number `attempt + 1` of a request that was routed by map `version`.
@@ -49,13 +55,18 @@ class ClusterClient {
     bool probing = false;  // ReturnToDirect() is running.
     std::size_t calls = 0;
     bool progressed = false;
-    std::array<std::vector<std::uint32_t>, 2> latencies_us;  // Of other requests, and of reads.
+  };
+  struct Route {
+    ServerId server;
+    bool encrypted = false;
+    friend auto operator<=>(const Route&, const Route&) = default;
   };
 
-  Link& LinkTo(const Server& server);
-  std::unique_ptr<Caller> Dial(const Server& server, const Server* relay);
+  Route RouteTo(const Server& server, VolumeId volume) const;
+  Link& LinkTo(const Server& server, Route route);
+  std::unique_ptr<Caller> Dial(const Server& server, const Server* relay, bool encrypted);
   const Server* ChooseRelay(const Server& server, std::size_t failures) const;
-  Task<> ReturnToDirect(ServerId server);
+  Task<> ReturnToDirect(Route route);
   void SeekMap();
   Task<> AskForMap(ServerId server);
   void CheckProgress();
@@ -64,7 +75,10 @@ class ClusterClient {
   Network& network_;
   ClusterMap map_;
   std::function<void()> want_map_;
-  std::map<ServerId, Link> links_;  // Never erased from: calls in flight refer to their link.
+  Keyring* keyring_;
+  std::map<Route, Link> links_;  // Never erased from: calls in flight refer to their link.
+  // Of other requests, and of reads.
+  std::map<ServerId, std::array<std::vector<std::uint32_t>, 2>> latencies_us_;
   std::uint64_t last_session_ = 0;
   std::size_t next_to_ask_ = 0;
   std::set<ServerId> asking_;

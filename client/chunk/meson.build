@@ -4,6 +4,7 @@ chunk_client_dep = declare_dependency(
     'chunk-client',
     'chunk_backend.cc',
     'cluster_client.cc',
+    'keyring.cc',
     'retry.cc',
     'volume_survey.cc',
     dependencies: block_dep,

@@ -15,6 +15,7 @@ constexpr Duration kRetryPeriod = 100ms;
 constexpr Duration kRelocatePeriod = 500ms;
 // A home that was unreachable is asked last for this long.
 constexpr Duration kShunPeriod = 10s;
+constexpr Duration kTicketRenewalPeriod = std::chrono::hours(1);
 constexpr std::size_t kReadsInFlight = 8;
 constexpr std::uint64_t kHandle = 1;
 
@@ -32,6 +33,8 @@ class StoredPoint final : public PointDevice {
       : loop_(loop), network_(network), point_(std::move(point)), options_(std::move(options)) {
     lanes_.resize(point_.lanes.size());
     AddHomes(point_);
+    TakeTicket(point_);
+    if (ticket_ && options_.relocate) renewing_ = KeepTicketFresh();
   }
 
   // Opens the point at every home, so that each keeps it, and waits for the first in each lane.
@@ -137,11 +140,29 @@ class StoredPoint final : public PointDevice {
     }
   }
 
+  // A time may come to resolve to other stamps, and a ticket for those is of no use here.
+  void TakeTicket(const PointDescriptor& found) {
+    const Result<Ticket> ticket = DecodeTicket(found.ticket);
+    if (ticket && found.volume == point_.volume &&
+        std::ranges::equal(found.lanes, point_.lanes, {}, &PointLane::stamp, &PointLane::stamp)) {
+      ticket_ = *ticket;
+    }
+  }
+
+  Task<> KeepTicketFresh() {
+    for (;;) {
+      co_await loop_.Sleep(kTicketRenewalPeriod);
+      co_await Relocate();
+    }
+  }
+
   Task<Result<Frame>> Call(std::shared_ptr<Home> home, std::uint32_t lane, FrameHeader header,
                            Bytes meta) {
     if (home->caller == nullptr || home->caller->broken()) {
+      Pass pass = OwnPass(NeedsEncryption(Encryption::kAuto, home->address));
+      if (ticket_) pass.ticket = ticket_;
       home->caller = std::make_unique<Caller>(loop_, network_, home->address,
-                                              Hello{.cluster = point_.cluster}, kPatience);
+                                              Hello{.cluster = point_.cluster}, kPatience, pass);
       home->open = false;
     }
     // A store answers in order, so the request need not wait for the opening.
@@ -208,7 +229,9 @@ class StoredPoint final : public PointDevice {
     if (!options_.relocate || loop_.Now() < relocate_after_) co_return;
     relocate_after_ = loop_.Now() + kRelocatePeriod;
     const Result<PointDescriptor> found = co_await options_.relocate();
-    if (found) AddHomes(*found);
+    if (!found) co_return;
+    AddHomes(*found);
+    TakeTicket(*found);
   }
 
   static FrameHeader ReadOf(ByteRange range) {
@@ -248,6 +271,8 @@ class StoredPoint final : public PointDevice {
   PointOptions options_;
   std::vector<Homes> lanes_;
   BootTime relocate_after_{};
+  std::optional<Ticket> ticket_;
+  Task<> renewing_;
   TaskScope openings_;
 };
 

@@ -5,7 +5,6 @@
 
 #include "base/copy.h"
 #include "base/cpus.h"
-#include "base/dial.h"
 #include "base/send_gatherer.h"
 #include "base/tcp.h"
 #include "client/transmit/transmitter.h"

@@ -35,6 +35,7 @@ enum class AgentOp : std::uint8_t {
   kListSnapshots = 17,   // A name -> ListedName[].
   kCreateSnapshot = 18,  // VOLUME@SNAPSHOT.
   kRemoveSnapshot = 19,  // The same.
+  kTicket = 20,          // A Lease -> a ticket, or nothing if the cluster wants none.
   // These concern a restored volume, on any connection.
   kParent = 24,  // A VolumeId -> the PointDescriptor of its parent.
   kFilled = 25,  // A VolumeId -> 1 once it needs its parent no more, otherwise 0.

@@ -20,6 +20,7 @@ std::string EncodePoint(const PointDescriptor& point) {
     out.Put(lane.stamp, static_cast<std::uint32_t>(lane.homes.size()));
     for (const std::string& home : lane.homes) out.PutString(home);
   }
+  if (!point.ticket.empty()) out.PutString(point.ticket);
   return out.Take();
 }
 
@@ -45,6 +46,7 @@ Result<PointDescriptor> DecodePoint(Bytes bytes) {
     in.Require(homes > 0);
     while (lane.homes.size() < homes && in.ok()) lane.homes.push_back(in.GetString());
   }
+  if (in.remaining() > 0) point.ticket = in.GetString();
   if (!in.ok()) return Error(ErrorCode::kInvalid, "the point descriptor is malformed");
   return point;
 }

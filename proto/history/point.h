@@ -44,6 +44,7 @@ struct PointDescriptor {
   WallTime time{};     // The instant that was resolved.
   std::uint64_t size = 0;
   std::vector<PointLane> lanes{};
+  std::string ticket{};  // Encoded, for a reader without credentials of its own. A secret.
   friend bool operator==(const PointDescriptor&, const PointDescriptor&) = default;
 };
 

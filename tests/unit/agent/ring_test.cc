@@ -2,7 +2,6 @@
 
 #include "proto/agent/ring.h"
 
-#include <fmt/core.h>
 #include <gtest/gtest.h>
 #include <unistd.h>
 
@@ -14,6 +13,7 @@
 #include "agent/history/catch_up.h"
 #include "proto/agent/messages.h"
 #include "proto/agent/socket.h"
+#include "tests/support/hex.h"
 #include "tests/support/results.h"
 
 namespace ark {
@@ -21,12 +21,6 @@ namespace {
 
 constexpr std::uint64_t kCapacity = 16 * kKiB;
 constexpr std::uint64_t kSize = kMiB;
-
-std::string Hex(Bytes bytes) {
-  std::string hex;
-  for (const std::byte byte : bytes) hex += fmt::format("{:02x}", static_cast<unsigned>(byte));
-  return hex;
-}
 
 class Ring : public testing::Test {
  protected:

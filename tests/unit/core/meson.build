@@ -2,6 +2,7 @@ test(
   'core',
   executable(
     'core-test',
+    'access_test.cc',
     'latency_guard_test.cc',
     'loop_test.cc',
     'spinner_test.cc',

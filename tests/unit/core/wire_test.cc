@@ -1,5 +1,3 @@
-#include <fmt/core.h>
-
 #include <random>
 
 #include "base/codec.h"
@@ -9,16 +7,11 @@
 #include "proto/blocks.h"
 #include "proto/caller.h"
 #include "proto/cluster_map.h"
+#include "tests/support/hex.h"
 #include "tests/support/results.h"
 
 namespace ark {
 namespace {
-
-std::string Hex(Bytes bytes) {
-  std::string text;
-  for (const std::byte byte : bytes) text += fmt::format("{:02x}", static_cast<int>(byte));
-  return text;
-}
 
 // Both ends of a channel, without a network: what is sent piles up, and Feed() is what arrives.
 class Loopback final : public Channel::Handler {
@@ -187,6 +180,26 @@ TEST(ClusterMapFormat, GoldenBytes) {
             "01070000005b3a3a315d3a3702000000040000000000000000010000007801000000010003000010"
             "00010000000600000000000000010100000001020000000202000000010000000046cb3785");
   EXPECT_EQ(DecodeMap(bytes).value(), SampleMap());
+}
+
+TEST(ClusterMapFormat, ExtrasAreKeptAndUnknownOnesSkipped) {
+  ClusterMap map = SampleMap();
+  map.pools[0].encryption = Encryption::kOff;
+  map.pools.push_back({.id = PoolId(2), .shard_bytes = kMiB, .external = "e"});
+  map.servers[1].rdma_address = "r";
+  std::string bytes = EncodeMap(map);
+  EXPECT_EQ(DecodeMap(bytes).value(), map);
+  bytes.resize(bytes.size() - sizeof(std::uint32_t));
+  EXPECT_TRUE(Hex(AsBytes(bytes))
+                  .ends_with("01010000000100000002"
+                             "02020000000100000065"
+                             "03020000000100000072"));
+  Encoder later;
+  later.PutBytes(AsBytes(bytes));
+  later.Put(std::uint8_t{200}, std::uint32_t{1});
+  later.PutString("from a later release");
+  later.Put(Crc32c(later.bytes()));
+  EXPECT_EQ(DecodeMap(later.Take()).value(), map);
 }
 
 TEST(ClusterMapFormat, DamageAndUnknownVersionsAreRefused) {

@@ -76,7 +76,8 @@ Status Agent::Listen(const std::string& address) {
   ARK_ASSIGN(filler_, Filler::Start(host_.manager, host_.name));
   server_ = RpcServer::Create();
   server_->AddUnary<v1::agent::SyncRequest>(
-      kSyncMethod, [this](const v1::agent::SyncRequest& request) -> Result<v1::agent::SyncReply> {
+      kSyncMethod, Role::kHypervisor,
+      [this](const v1::agent::SyncRequest& request) -> Result<v1::agent::SyncReply> {
         const auto answer = std::make_shared<std::promise<Result<ProtectionReport>>>();
         std::future<Result<ProtectionReport>> answered = answer->get_future();
         host_.mailbox.Post([this, request, answer] {
@@ -91,9 +92,9 @@ Status Agent::Listen(const std::string& address) {
         reply.set_report(EncodeReport(report));
         return reply;
       });
-  server_->AddUnary<v1::agent::ActivityRequest>(kActivityMethod, [this](const auto& /*request*/) {
-    return Result<v1::agent::Activity>(AwaitSurvey());
-  });
+  server_->AddUnary<v1::agent::ActivityRequest>(
+      kActivityMethod, Role::kAnyMember,
+      [this](const auto& /*request*/) { return Result<v1::agent::Activity>(AwaitSurvey()); });
   ARK_ASSIGN(address_, server_->Start(address));
   metrics_.emplace([this](Scrape& scrape) { ExportActivity(AwaitSurvey(), scrape); });
   return {};
@@ -274,7 +275,8 @@ Task<Result<ProtectionReport>> Agent::SyncThere(std::string agent, VolumeId volu
   const auto call = [address = catalog_.agent_addresses(static_cast<int>(index)), request,
                      limit]() -> Result<ProtectionReport> {
     v1::agent::SyncReply reply;
-    ARK_TRY(RpcChannel::To(address)->Call(kSyncMethod, request, reply, limit + kForwardMargin));
+    ARK_TRY(RpcChannel::To(address, Role::kHypervisor)
+                ->Call(kSyncMethod, request, reply, limit + kForwardMargin));
     return DecodeReport(reply.report());
   };
   const Result<ProtectionReport> report = co_await host_.slow_workers.Run(call);

@@ -102,29 +102,35 @@ class StoreDaemon {
 
   void AddMethods() {
     using Position = Result<spb::Position>;
-    server_->AddUnary<spb::OpenRequest>(store_rpc::kOpen, [this](const auto& request) -> Position {
-      // Ports get reused.
-      if (const ClusterId own = cluster_;
-          own.value != 0 && own.value != request.facts().cluster()) {
-        return Error(ErrorCode::kUnavailable, "this store belongs to another cluster");
-      }
-      ARK_ASSIGN(const auto position, store_.Open(FromMessage(request.facts()), request.lane()));
-      return ToMessage(position);
-    });
-    server_->AddStream(store_rpc::kAppend, [this](RpcStream& call) { return Append(call); });
-    server_->AddUnary<spb::QueryRequest>(store_rpc::kQuery,
+    server_->AddUnary<spb::OpenRequest>(
+        store_rpc::kOpen, Role::kAnyMember, [this](const auto& request) -> Position {
+          // Ports get reused.
+          if (const ClusterId own = cluster_;
+              own.value != 0 && own.value != request.facts().cluster()) {
+            return Error(ErrorCode::kUnavailable, "this store belongs to another cluster");
+          }
+          ARK_ASSIGN(const auto position,
+                     store_.Open(FromMessage(request.facts()), request.lane()));
+          return ToMessage(position);
+        });
+    server_->AddStream(store_rpc::kAppend, Role::kAnyMember,
+                       [this](RpcStream& call) { return Append(call); });
+    server_->AddUnary<spb::QueryRequest>(store_rpc::kQuery, Role::kAnyMember,
                                          [this](const auto& request) { return Query(request); });
-    server_->AddUnary<spb::KeepRequest>(store_rpc::kKeep,
+    server_->AddUnary<spb::KeepRequest>(store_rpc::kKeep, Role::kAnyMember,
                                         [this](const auto& request) -> Result<spb::Done> {
                                           ARK_TRY(store_.Keep(request));
                                           return spb::Done();
                                         });
     server_->AddUnary<spb::VerifyRequest>(
-        store_rpc::kVerify, [this](const auto& request) { return store_.Verify(request); });
+        store_rpc::kVerify, Role::kAnyMember,
+        [this](const auto& request) { return store_.Verify(request); });
     server_->AddUnary<spb::DiffRequest>(
-        store_rpc::kDiff, [this](const auto& request) { return store_.Diff(request); });
+        store_rpc::kDiff, Role::kAnyMember,
+        [this](const auto& request) { return store_.Diff(request); });
     server_->AddUnary<spb::FetchRequest>(
-        store_rpc::kFetch, [this](const auto& request) { return store_.Fetch(request); });
+        store_rpc::kFetch, Role::kAnyMember,
+        [this](const auto& request) { return store_.Fetch(request); });
   }
 
   Status Append(RpcStream& call) {
@@ -384,7 +390,7 @@ class StoreDaemon {
   Mailbox mailbox_;
   PointServer points_;
   bool points_stopped_ = false;  // Of the reactor's thread.
-  std::unique_ptr<RpcServer> server_ = RpcServer::Create();
+  std::unique_ptr<RpcServer> server_ = RpcServer::Create({.request_bytes_max = 64 << 20});
   std::unique_ptr<ManagerClient> manager_;
   std::atomic<ClusterId> cluster_;
   std::atomic<Duration> confirm_period_ = kConfirmPeriodMax;

@@ -131,8 +131,8 @@ class Sampler {
   static Result<v1::agent::Activity> Ask(const std::string& address) {
     if (address.empty()) return Error(ErrorCode::kUnavailable, "it is not running");
     v1::agent::Activity activity;
-    ARK_TRY(RpcChannel::To(address)->Call(kActivityMethod, v1::agent::ActivityRequest(), activity,
-                                          kAnswerLimit));
+    ARK_TRY(RpcChannel::To(address, Role::kHypervisor)
+                ->Call(kActivityMethod, v1::agent::ActivityRequest(), activity, kAnswerLimit));
     return activity;
   }
 

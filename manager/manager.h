@@ -6,9 +6,9 @@
 #include <string>
 
 #include "base/loop.h"
-#include "manager/key_value_store.h"
 #include "proto/cluster_state.h"
 #include "proto/control/admin.pb.h"
+#include "proto/control/key_value_store.h"
 #include "proto/control/manager.pb.h"
 
 namespace ark {

@@ -24,11 +24,9 @@ manager_core_dep = declare_dependency(
 
 ark_manager = executable(
   'ark-manager',
-  'daemon/etcd_store.cc',
   'daemon/main.cc',
   'daemon/metrics.cc',
   'daemon/service.cc',
-  etcd_pb,
-  dependencies: [manager_core_dep, control_dep, daemon_dep, flags_dep],
+  dependencies: [manager_core_dep, control_dep, etcd_dep, daemon_dep, flags_dep],
   install: true,
 )

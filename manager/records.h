@@ -8,9 +8,9 @@
 #include <string>
 #include <vector>
 
-#include "manager/key_value_store.h"
 #include "proto/cluster_map.h"
 #include "proto/control/admin.pb.h"
+#include "proto/control/key_value_store.h"
 #include "proto/control/manager.pb.h"
 
 namespace ark {

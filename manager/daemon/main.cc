@@ -6,11 +6,10 @@
 #include "base/flags/daemon_flags.h"
 #include "base/flags/monitoring_flags.h"
 #include "base/log.h"
-#include "manager/daemon/etcd_store.h"
 #include "manager/daemon/metrics.h"
 #include "manager/daemon/service.h"
+#include "proto/control/etcd_store.h"
 #include "proto/control/manager_client.h"
-#include "proto/control/standing_rpc.h"
 
 namespace ark {
 namespace {
@@ -37,7 +36,8 @@ struct Flags {
   Reactor& reactor = **created;
   Mailbox mailbox(reactor);
   EtcdStore store(reactor, mailbox, flags.etcd);
-  const std::unique_ptr<RpcServer> server = CreateStandingServer();
+  const std::unique_ptr<RpcServer> server =
+      RpcServer::Create({.standing = true, .request_bytes_max = 16 << 20});
   Service service(reactor, mailbox, *server, /*alone=*/!flags.config_dir.empty());
 
   const Result<std::string> address = server->Start(flags.listen);

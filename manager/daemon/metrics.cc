@@ -100,7 +100,7 @@ Status ExportCluster(RpcChannel& channel, Scrape& scrape) {
 }  // namespace
 
 void CollectManager(const std::string& address, Scrape& scrape) {
-  const bool leading = ExportCluster(*RpcChannel::To(address), scrape).has_value();
+  const bool leading = ExportCluster(*RpcChannel::To(address, Role::kManager), scrape).has_value();
   scrape.Gauge("ark_manager_leader", "1 if this manager leads, and answers.", leading);
 }
 

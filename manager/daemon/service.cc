@@ -82,7 +82,7 @@ void Service::Session::Pump(RpcStream& stream, const RpcMessage& keepalive, Dura
 
 template <typename Request, typename Response, typename Member>
 void Service::Add(const char* path, Member member) {
-  server_.AddUnary<Request>(path, [this, member](const Request& request) {
+  server_.AddUnary<Request>(path, Role::kAnyMember, [this, member](const Request& request) {
     return OnLoop<Result<Response>>(mailbox_, tasks_,
                                     [&] { return std::invoke(member, *manager_, request); });
   });
@@ -120,17 +120,17 @@ Service::Service(Loop& loop, Mailbox& mailbox, RpcServer& server, bool alone)
   add(manager_rpc::kGetRebalance, &Manager::GetRebalance);
   add(manager_rpc::kChangeSettings, &Manager::ChangeSettings);
   add(manager_rpc::kStartScrub, &Manager::StartScrub);
-  server.AddUnary<v1::InspectRequest>(manager_rpc::kInspect.path,
+  server.AddUnary<v1::InspectRequest>(manager_rpc::kInspect.path, Role::kAnyMember,
                                       [this](const v1::InspectRequest& request) {
                                         return Result<v1::Inspection>(Inspect(request));
                                       });
-  server.AddStream(manager_rpc::kServerSession, [this](RpcStream& stream) {
+  server.AddStream(manager_rpc::kServerSession, Role::kAnyMember, [this](RpcStream& stream) {
     return Converse<v1::ServerHeartbeat>(stream, v1::ServerUpdate());
   });
-  server.AddStream(manager_rpc::kAgentSession, [this](RpcStream& stream) {
+  server.AddStream(manager_rpc::kAgentSession, Role::kAnyMember, [this](RpcStream& stream) {
     return Converse<v1::AgentHeartbeat>(stream, v1::Catalog());
   });
-  server.AddStream(manager_rpc::kStoreSession, [this](RpcStream& stream) {
+  server.AddStream(manager_rpc::kStoreSession, Role::kAnyMember, [this](RpcStream& stream) {
     return Converse<v1::StoreHeartbeat>(stream, v1::Catalog());
   });
 }

@@ -8,8 +8,8 @@
 #include <string>
 
 #include "base/mailbox.h"
-#include "manager/daemon/etcd_store.h"
 #include "manager/manager.h"
+#include "proto/control/etcd_store.h"
 #include "proto/control/rpc.h"
 
 namespace ark {

@@ -12,7 +12,6 @@
 
 #include "base/fd.h"
 #include "proto/cluster_folder.h"
-#include "proto/control/standing_rpc.h"
 
 namespace ark {
 namespace {
@@ -93,7 +92,7 @@ Result<std::vector<std::string>> ManagerClient::Addresses() {
 std::shared_ptr<RpcChannel> ManagerClient::ChannelTo(const std::string& address) {
   const std::lock_guard lock(mutex_);
   std::shared_ptr<RpcChannel>& channel = channels_[address];
-  if (!channel) channel = StandingChannelTo(address);
+  if (!channel) channel = RpcChannel::To(address, {.server = Role::kManager, .standing = true});
   return channel;
 }
 

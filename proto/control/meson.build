@@ -2,6 +2,7 @@ rpc_dep = declare_dependency(
   dependencies: [base_dep, protobuf_dep],
   link_with: static_library(
     'rpc',
+    'roles.cc',
     'rpc.cc',
     dependencies: [
       base_dep,
@@ -49,4 +50,8 @@ etcd_pb = custom_target(
   input: 'etcd.proto',
   output: ['etcd.pb.cc', 'etcd.pb.h'],
   command: protoc_command,
+)
+etcd_dep = declare_dependency(
+  dependencies: [admin_messages_dep, rpc_dep],
+  link_with: static_library('etcd', 'etcd_store.cc', etcd_pb, dependencies: [admin_messages_dep, rpc_dep]),
 )

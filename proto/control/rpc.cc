@@ -24,7 +24,6 @@
 #include <optional>
 
 #include "base/log.h"
-#include "proto/control/standing_rpc.h"
 #include "proto/versions.h"
 
 namespace ark {
@@ -163,7 +162,8 @@ class ClientStream final : public RpcClientStream {
 
 class Channel final : public RpcChannel {
  public:
-  Channel(std::string address, bool bulk) : address_(std::move(address)), bulk_(bulk) {}
+  Channel(std::string address, const ChannelOptions& options)
+      : address_(std::move(address)), bulk_(!options.standing) {}
 
   Status Call(const char* method, const RpcMessage& request, RpcMessage& response,
               Duration limit) override {
@@ -211,7 +211,7 @@ class Channel final : public RpcChannel {
 
 using RawServerStream = grpc::ServerReaderWriter<RpcMessage, RpcMessage>;
 
-class ServerStream final : public RpcStream {
+class ServerStream final : public RpcCall {
  public:
   ServerStream(grpc::ServerContext& context, RawServerStream& stream)
       : context_(context), stream_(stream) {}
@@ -219,8 +219,11 @@ class ServerStream final : public RpcStream {
   bool Write(const RpcMessage& message) override { return stream_.Write(message); }
   void Cancel() override { context_.TryCancel(); }
   bool cancelled() const override { return context_.IsCancelled(); }
+  const Identity& caller() const override { return caller_; }
+  void Audit(std::string act) override { Log(LogLevel::kInfo, "audit: {}", act); }
 
  private:
+  const Identity caller_{.role = Role::kAnyMember};
   grpc::ServerContext& context_;
   RawServerStream& stream_;
 };
@@ -232,7 +235,8 @@ class Server final : public RpcServer, private grpc::Service {
     if (server_) server_->Shutdown(std::chrono::system_clock::now());
   }
 
-  void AddStream(const char* method, std::function<Status(RpcStream&)> handler) override {
+  void AddStream(const char* method, Role /*callers*/,
+                 std::function<Status(RpcCall&)> handler) override {
     auto run = [handler = std::move(handler)](Server* /*self*/, grpc::ServerContext* context,
                                               RawServerStream* raw) {
       if (const Status agreed = AnswerVersions(*context); !agreed) return ToGrpc(agreed);
@@ -278,24 +282,14 @@ class Server final : public RpcServer, private grpc::Service {
 
 }  // namespace
 
-std::shared_ptr<RpcChannel> RpcChannel::To(const std::string& address) {
+std::shared_ptr<RpcChannel> RpcChannel::To(const std::string& address, ChannelOptions options) {
   PrepareGrpc();
-  return std::make_shared<Channel>(address, /*bulk=*/true);
+  return std::make_shared<Channel>(address, options);
 }
 
-std::unique_ptr<RpcServer> RpcServer::Create() {
+std::unique_ptr<RpcServer> RpcServer::Create(ServerOptions options) {
   PrepareGrpc();
-  return std::make_unique<Server>(/*bulk=*/true);
-}
-
-std::shared_ptr<RpcChannel> StandingChannelTo(const std::string& address) {
-  PrepareGrpc();
-  return std::make_shared<Channel>(address, /*bulk=*/false);
-}
-
-std::unique_ptr<RpcServer> CreateStandingServer() {
-  PrepareGrpc();
-  return std::make_unique<Server>(/*bulk=*/false);
+  return std::make_unique<Server>(!options.standing);
 }
 
 }  // namespace ark

@@ -16,7 +16,7 @@ constexpr Duration kVerifyLimit = std::chrono::hours(7 * 24);
 class RemoteStore final : public StoreApi {
  public:
   RemoteStore(const std::string& address, bool down)
-      : address_(address), down_(down), channel_(RpcChannel::To(address)) {}
+      : address_(address), down_(down), channel_(RpcChannel::To(address, Role::kStorage)) {}
 
   Result<StreamPosition> Open(const VolumeFacts& facts, std::uint32_t lane) override {
     spb::OpenRequest request;

@@ -5,7 +5,7 @@
 #include <random>
 
 #include "base/loop.h"
-#include "manager/key_value_store.h"
+#include "proto/control/key_value_store.h"
 
 namespace ark {
 

@@ -13,7 +13,8 @@ namespace {
 
 struct Stub {
   explicit Stub(std::function<Result<v1::VolumeRecord>(const v1::CreateVolumeRequest&)> create) {
-    server->AddUnary<v1::CreateVolumeRequest>(manager_rpc::kCreateVolume.path, std::move(create));
+    server->AddUnary<v1::CreateVolumeRequest>(manager_rpc::kCreateVolume.path, Role::kAdministrator,
+                                              std::move(create));
     address = *server->Start("127.0.0.1:0");
   }
   std::unique_ptr<RpcServer> server = RpcServer::Create();

@@ -9,7 +9,7 @@
 #include <thread>
 
 #include "base/mailbox.h"
-#include "manager/key_value_store.h"
+#include "proto/control/key_value_store.h"
 #include "proto/control/rpc.h"
 
 namespace ark {

@@ -1,10 +1,9 @@
-#include "manager/daemon/etcd_store.h"
+#include "proto/control/etcd_store.h"
 
 #include <optional>
 
 #include "proto/control/admin.pb.h"
 #include "proto/control/etcd.pb.h"
-#include "proto/control/standing_rpc.h"
 
 namespace ark {
 namespace {
@@ -37,7 +36,7 @@ void InspectEndpoint(RpcChannel& channel, v1::EtcdEndpoint& endpoint) {
 EtcdStore::EtcdStore(Loop& loop, Mailbox& mailbox, const std::vector<std::string>& endpoints)
     : loop_(loop), mailbox_(mailbox) {
   for (const std::string& endpoint : endpoints) {
-    channels_.push_back(StandingChannelTo(endpoint));
+    channels_.push_back(RpcChannel::To(endpoint, {.server = Role::kEtcd, .standing = true}));
     addresses_.emplace_back(endpoint);
   }
   for (int i = 0; i < kThreads; ++i) threads_.emplace_back([this] { Work(); });

@@ -8,9 +8,9 @@ namespace ark {
 namespace {
 
 // By bit.
-constexpr std::array<std::string_view, 9> kNames{
-    "administrator", "hypervisor", "read-only",          "manager", "storage", "switch",
-    "etcd",          "token",      "store-administrator"};
+constexpr std::array<std::string_view, 10> kNames{
+    "administrator", "hypervisor", "read-only",           "manager",         "storage", "switch",
+    "etcd",          "token",      "store-administrator", "snapshot-remover"};
 
 }  // namespace
 

@@ -24,6 +24,7 @@ enum class Role : std::uint32_t {
   kJoiner = 1 << 7,  // Holds a join token.
   // Never from the cluster's authority: only a certificate that the server itself has pinned.
   kStoreAdministrator = 1 << 8,
+  kSnapshotRemover = 1 << 9,  // Added to a hypervisor.
   // Those who may see the cluster's state.
   kAnyMember = kAdministrator | kHypervisor | kReadOnly | kManager | kStorage | kSwitch,
 };
@@ -45,7 +46,6 @@ struct Identity {
   Role role = Role::kNobody;
   // Kept across renewals. Zero where the server has no credential, and so trusts every caller.
   std::uint64_t serial = 0;
-  WallTime issued{};
   WallTime expires{};
 
   bool Is(Role any) const { return Overlap(role, any); }

@@ -7,10 +7,10 @@
 
 #define DIRECT_COUNTER(name) DirectCounter<bit<64>>(CounterType_t.PACKETS_AND_BYTES) name
 
-control FlowHash(in hashed_t fields, out bit<32> digest) {
+control FlowHash(in hashed_t fields, out bit<32> flow_hash) {
     Hash<bit<32>>(HashAlgorithm_t.CRC32) crc;
     apply {
-        digest = crc.get({fields.tenant, fields.source, fields.destination, fields.source_port,
+        flow_hash = crc.get({fields.tenant, fields.source, fields.destination, fields.source_port,
                           fields.destination_port});
     }
 }

@@ -7,9 +7,9 @@
 
 #define DIRECT_COUNTER(name) direct_counter(CounterType.packets_and_bytes) name
 
-control FlowHash(in hashed_t fields, out bit<32> digest) {
+control FlowHash(in hashed_t fields, out bit<32> flow_hash) {
     apply {
-        hash(digest, HashAlgorithm.crc32, 32w0,
+        hash(flow_hash, HashAlgorithm.crc32, 32w0,
              {fields.tenant, fields.source, fields.destination, fields.source_port,
               fields.destination_port},
              33w0x100000000);
@@ -29,7 +29,7 @@ parser Parse(packet_in packet, out headers_t hdr, inout nothing_t meta,
     }
 }
 
-control Ingress(inout headers_t hdr, inout nothing_t meta, inout standard_metadata_t standard) {
+control ArkIngress(inout headers_t hdr, inout nothing_t meta, inout standard_metadata_t standard) {
     Steer() steer;
     apply {
         bool send;
@@ -40,7 +40,7 @@ control Ingress(inout headers_t hdr, inout nothing_t meta, inout standard_metada
     }
 }
 
-control Egress(inout headers_t hdr, inout nothing_t meta, inout standard_metadata_t standard) {
+control ArkEgress(inout headers_t hdr, inout nothing_t meta, inout standard_metadata_t standard) {
     apply {}
 }
 
@@ -54,4 +54,4 @@ control Deparse(packet_out packet, in headers_t hdr) {
     }
 }
 
-V1Switch(Parse(), NoChecksum(), Ingress(), Egress(), NoChecksum(), Deparse()) main;
+V1Switch(Parse(), NoChecksum(), ArkIngress(), ArkEgress(), NoChecksum(), Deparse()) main;

@@ -20,7 +20,7 @@ control Steer(inout headers_t hdr, in bit<9> in_port, out bit<9> out_port, out b
     bit<8> protocol = 0;
 
     hashed_t hashed = {0, 0, 0, 0, 0};
-    bit<32> digest = 0;
+    bit<32> flow_hash = 0;
     bit<16> share_left = 0;
     bit<32> routed_address = 0;
     // Zero names no group and no next hop, so a packet that finds none is dropped.
@@ -54,7 +54,7 @@ control Steer(inout headers_t hdr, in bit<9> in_port, out bit<9> out_port, out b
     @id(3) @name(".set_share")
     action set_share(bit<16> group, bit<16> slots) {
         share_group_id = group;
-        share_left = slots |-| (bit<16>) digest[25:16];
+        share_left = slots |-| (bit<16>) flow_hash[25:16];
     }
 
     @id(4) @name(".set_next_hop")
@@ -153,7 +153,7 @@ control Steer(inout headers_t hdr, in bit<9> in_port, out bit<9> out_port, out b
     table bucket {
         key = {
             group_id: exact @name("group");
-            digest[7:0]: exact @name("bucket");
+            flow_hash[7:0]: exact @name("bucket");
         }
         actions = { set_next_hop; @defaultonly NoAction; }
         const default_action = NoAction;
@@ -213,7 +213,7 @@ control Steer(inout headers_t hdr, in bit<9> in_port, out bit<9> out_port, out b
         } else if (hdr.ipv4.isValid()) {
             routed_address = hdr.ipv4.destination;
             if (vip.apply().hit) {
-                FlowHash.apply(hashed, digest);
+                FlowHash.apply(hashed, flow_hash);
                 gray_share.apply();
                 // From the widest rule to the narrowest, each overriding those before it.
                 shard.apply();

@@ -10,3 +10,9 @@ executable(
   c_args: ['-D_GNU_SOURCE', '-Wno-unused-parameter'],
   dependencies: [libark_dep, dependency('glib-2.0', include_type: 'system'), dependency('threads')],
 )
+
+executable(
+  'reconcile',
+  'reconcile.cc',
+  dependencies: [switch_runtime_dep, dependency('nlohmann_json')],
+)

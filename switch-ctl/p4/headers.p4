@@ -73,6 +73,7 @@ struct headers_t {
     gre_h gre;
     gre_key_h gre_key;
     ethernet_h inner_ethernet;
+    arp_h inner_arp;
     ipv4_h inner_ipv4;
     ports_h inner_ports;
 }
@@ -139,9 +140,14 @@ parser Headers(packet_in packet, out headers_t hdr) {
     state inner_ethernet {
         packet.extract(hdr.inner_ethernet);
         transition select(hdr.inner_ethernet.type) {
+            ETHERTYPE_ARP: inner_arp;
             ETHERTYPE_IPV4: inner_ipv4;
             default: accept;
         }
+    }
+    state inner_arp {
+        packet.extract(hdr.inner_arp);
+        transition accept;
     }
     state inner_ipv4 {
         packet.extract(hdr.inner_ipv4);

@@ -1,5 +1,5 @@
 // Steers the packets for a virtual IP to stable or gray servers, and routes the rest.
-// docs/switch-pipeline.md describes it; switch-ctl/runtime/tables.h is its mirror in C++.
+// docs/switch.md describes it; switch-ctl/runtime/tables.h is its mirror in C++.
 //
 // An architecture file defines, before including this:
 //   DIRECT_COUNTER(name)   declares a counter of packets and bytes for each entry of a table
@@ -194,6 +194,10 @@ control Steer(inout headers_t hdr, in bit<9> in_port, out bit<9> out_port, out b
                 source_port = hdr.inner_ports.source;
                 destination_port = hdr.inner_ports.destination;
             }
+        } else if (hdr.inner_arp.isValid()) {
+            // A guest's ARP must reach the server that has the guest's other packets.
+            source = hdr.inner_arp.sender;
+            destination = hdr.inner_arp.target;
         } else if (hdr.ipv4.isValid() && !hdr.inner_ethernet.isValid()) {
             source = hdr.ipv4.source;
             destination = hdr.ipv4.destination;

@@ -49,10 +49,10 @@ struct SwitchStep {
   std::vector<SwitchUpdate> updates;
 };
 
-// Make before break. If both ends pass CheckTables(), each packet changes from its old next hop to
-// its new one, and is never without one. Only when a table cannot hold its old and new entries at
-// once do old ones go first, and their packets meanwhile follow the next wider rule. kNoSpace if
-// that would leave packets with nothing to follow.
+// Make before break. If both ends pass CheckTables(), each packet changes from its old group to
+// its new one, and is never without a next hop. Only when a table cannot hold its old and new
+// entries at once do old ones go first, and their packets meanwhile follow the next wider rule.
+// kNoSpace if that would leave packets with nothing to follow.
 Result<std::vector<SwitchStep>> PlanSteps(const SwitchEntries& from, const SwitchEntries& to,
                                           const TableSizes& sizes);
 

@@ -55,6 +55,7 @@ Result<Json> Reconcile(Reconciler& reconciler, const SwitchTables& tables, bool 
 Result<Json> Answer(Reconciler& reconciler, const Json& request) {
   const std::string verb = request["verb"];
   if (verb == "primary") return Json(reconciler.primary());
+  if (verb == "sizes") return Json(reconciler.sizes());
   if (verb == "take_over") {
     ARK_TRY(reconciler.TakeOver());
     return Json(true);

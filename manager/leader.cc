@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "base/text/quantities.h"
 #include "base/units.h"
+#include "manager/bounds.h"
 #include "manager/stores.h"
 
 namespace ark {
@@ -293,6 +294,7 @@ void Leader::Tick() {
 }
 
 Status Leader::Report(const ServerReport& report) {
+  ARK_TRY(CheckHeartbeat(report));
   const Server* server = records_.map->FindServer(report.server);
   if (server == nullptr || records_.removed_servers.contains(report.server)) {
     return Error(ErrorCode::kDenied, "the device is not part of the cluster any more");
@@ -317,6 +319,8 @@ Status Leader::Report(const v1::AgentHeartbeat& heartbeat) {
       (agents_.size() >= kAgentsMax && !agents_.contains(name))) {
     return Error(ErrorCode::kInvalid, fmt::format("cannot admit an agent named {}", Quote(name)));
   }
+  ARK_TRY(CheckHeartbeat(heartbeat));
+  if (!records_.agents.contains(name)) ARK_TRY(CheckRoom(records_));
   auto& agent = agents_[name];
   ARK_TRY(CheckClaim(heartbeat, agent, records_));
   const bool moved = agent.heartbeat && agent.heartbeat->address() != heartbeat.address();
@@ -327,6 +331,7 @@ Status Leader::Report(const v1::AgentHeartbeat& heartbeat) {
 }
 
 Status Leader::Report(const v1::StoreHeartbeat& heartbeat) {
+  ARK_TRY(CheckHeartbeat(heartbeat));
   const auto found = stores_.find(heartbeat.store());
   if (found == stores_.end()) {
     return Error(ErrorCode::kDenied, fmt::format("store {} is unknown", heartbeat.store()));

@@ -4,6 +4,7 @@ manager_core_dep = declare_dependency(
   dependencies: manager_core_needs,
   link_with: static_library(
     'manager-core',
+    'bounds.cc',
     'device_facts.cc',
     'inventory.cc',
     'leader.cc',

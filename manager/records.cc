@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <charconv>
 
 #include "base/codec.h"
 #include "base/text/quantities.h"
@@ -71,6 +72,9 @@ Status Records::Apply(std::string_view key, std::string_view value) {
   const std::string_view path = key.substr(std::string_view(kRecordPrefix).size());
   const std::string_view kind = path.substr(0, path.find('/'));
   const std::string_view name = path.substr(std::min(path.size(), kind.size() + 1));
+  const std::size_t bytes = value.empty() ? 0 : key.size() + value.size();
+  stored_bytes_ += bytes - std::exchange(bytes_by_key_[std::string(key)], bytes);
+  if (bytes == 0) bytes_by_key_.erase(std::string(key));
   if (kind == "head") return DecodeValue(key, value, head);
   if (kind == "stores") return Store(key, value, stores);
   if (kind == "pools") {
@@ -87,6 +91,10 @@ Status Records::Apply(std::string_view key, std::string_view value) {
     ARK_ASSIGN(ClusterMap decoded, DecodeMap(value));
     map = std::make_shared<const ClusterMap>(std::move(decoded));
     encoded_map = value;
+  } else if (kind == "volumes" && value.empty()) {
+    std::uint64_t id = 0;
+    std::from_chars(name.begin(), name.end(), id);
+    volumes.erase(id);
   } else if (kind == "volumes") {
     v1::VolumeRecord volume;
     ARK_TRY(DecodeValue(key, value, volume));
@@ -228,6 +236,7 @@ void Change::SetMaintenance(const std::string& host, bool active) {
 }
 
 void Change::ErasePool(std::uint32_t id) { writes_[Key("pools", id)].clear(); }
+void Change::EraseVolume(std::uint64_t id) { writes_[Key("volumes", id)].clear(); }
 void Change::EraseAgent(const std::string& name) { writes_[Key("agents", name)].clear(); }
 
 bool Change::empty() const {

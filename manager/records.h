@@ -42,6 +42,8 @@ class Records {
   bool Knows(const v1::AgentHeartbeat& heartbeat) const;
   // The answer that was given to this request, if it has been carried out lately.
   const std::string* FindReply(std::uint64_t request_id) const;
+  // Of all keys and values.
+  std::size_t stored_bytes() const { return stored_bytes_; }
 
   v1::HeadRecord head;
   KeyValueStore::Revision head_modified = 0;
@@ -63,6 +65,8 @@ class Records {
 
   std::map<std::string, std::uint64_t, std::less<>> request_in_slot_;
   std::map<std::uint64_t, std::string> replies_;
+  std::map<std::string, std::size_t> bytes_by_key_;
+  std::size_t stored_bytes_ = 0;
 };
 
 // The writes of one transaction.
@@ -82,6 +86,7 @@ class Change {
   void PutReply(std::uint64_t request_id, std::string response);
   void SetMaintenance(const std::string& host, bool active);
   void ErasePool(std::uint32_t id);
+  void EraseVolume(std::uint64_t id);
   void EraseAgent(const std::string& name);
 
   bool empty() const;

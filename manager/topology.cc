@@ -8,6 +8,7 @@
 #include "base/text/names.h"
 #include "base/text/quantities.h"
 #include "base/units.h"
+#include "manager/bounds.h"
 #include "manager/leader.h"
 
 namespace ark {
@@ -15,6 +16,9 @@ namespace {
 
 constexpr int kServersPerDeviceMax = 64;
 constexpr std::size_t kServersMax = 8192;
+// Every address is in the map, which must fit one transaction.
+constexpr std::size_t kOfferBytesMax = 160;
+constexpr std::size_t kStoresMax = 1024;
 constexpr std::size_t kPoolsMax = 256;
 constexpr std::size_t kRegistrationBytesMax = 16 * kKiB;
 constexpr Duration kSettingMax = 3650 * 86400s;
@@ -26,15 +30,16 @@ Status CheckOffer(const v1::RegisterDeviceRequest& request, const Records& recor
                              Quote(request.path()), request.cluster(), records.head.cluster()));
   }
   const bool usable = std::ranges::all_of(request.servers(), [](const v1::ServerOffer& offer) {
-    return offer.capacity_bytes() > 0 && !offer.address().empty();
+    return offer.capacity_bytes() > 0 && !offer.address().empty() &&
+           offer.ByteSizeLong() <= kOfferBytesMax;
   });
   if (request.uuid().empty() || request.host().empty() || request.servers().empty() || !usable ||
       request.servers_size() > kServersPerDeviceMax ||
       request.ByteSizeLong() > kRegistrationBytesMax) {
     return Error(ErrorCode::kInvalid,
                  fmt::format("a device needs a uuid, a host, and 1 to {} servers, each with an "
-                             "address and some capacity",
-                             kServersPerDeviceMax));
+                             "address and some capacity, in at most {} bytes",
+                             kServersPerDeviceMax, kOfferBytesMax));
   }
   return {};
 }
@@ -81,6 +86,7 @@ Result<v1::DeviceRecord> FindOrAddDevice(const v1::RegisterDeviceRequest& reques
   if (map.servers.size() + request.servers().size() > kServersMax) {
     return Error(ErrorCode::kNoSpace, fmt::format("a cluster has at most {} servers", kServersMax));
   }
+  ARK_TRY(CheckRoom(records));
   RetirePredecessors(request, records, change);
   v1::DeviceRecord device;
   device.set_id(records.devices.empty() ? 1 : records.devices.rbegin()->first + 1);
@@ -142,6 +148,15 @@ Result<v1::RegisterStoreResponse> EnrolStore(const v1::RegisterStoreRequest& req
       return Error(
           ErrorCode::kExists,
           fmt::format("another store is running as {}; choose another name", Quote(store.name())));
+    }
+  }
+  if (known == stores.end()) {
+    ARK_TRY(CheckRoom(leader.records()));
+    if (stores.size() >= kStoresMax) {
+      return Error(ErrorCode::kNoSpace,
+                   fmt::format("a cluster has at most {} stores, removed ones included; give this "
+                               "one the name of a removed one",
+                               kStoresMax));
     }
   }
   const std::uint32_t last = stores.empty() ? 0 : stores.rbegin()->first;

@@ -7,6 +7,7 @@
 
 #include "base/text/names.h"
 #include "base/text/quantities.h"
+#include "manager/bounds.h"
 #include "manager/leader.h"
 #include "manager/stores.h"
 
@@ -14,6 +15,7 @@ namespace ark {
 namespace {
 
 constexpr std::size_t kRetentionBytesMax = 1024;
+constexpr std::size_t kNumbersBytes = 48;
 
 Error NameTaken(const std::string& name) {
   return {ErrorCode::kExists,
@@ -65,6 +67,7 @@ Result<v1::VolumeRecord> NewVolume(const v1::CreateVolumeRequest& request, const
   ARK_TRY(CheckVolumeSize(request.size()));
   ARK_TRY(CheckTexts(request.retention(), request.group()));
   ARK_ASSIGN(const v1::PoolRecord pool, ChoosePool(leader, request.pool()));
+  ARK_TRY(MakeRoomForVolume(records, leader.WallNs(), change));
 
   const std::uint64_t serial = change.head().next_volume_serial();
   change.head().set_next_volume_serial(serial + 1);
@@ -95,6 +98,7 @@ Result<v1::VolumeRecord> NewVolume(const v1::CreateVolumeRequest& request, const
       volume.set_name(fmt::format("partial-{}", number++));
     } while (records.volume_ids.contains(volume.name()) || volume.name() == request.name());
   }
+  ARK_TRY(CheckRecord(volume));
   return volume;
 }
 
@@ -155,6 +159,7 @@ Result<v1::VolumeRecord> Resize(const v1::ResizeVolumeRequest& request, const Le
 
 Status ApplyTo(v1::VolumeRecord& volume, const v1::VolumeChange& edit, const Records& records) {
   ARK_TRY(CheckTexts(edit.retention(), edit.group()));
+  const std::size_t bytes_before = volume.ByteSizeLong();
   if (edit.publish() && !volume.staged_for().empty()) {
     volume.set_name(volume.staged_for());
     volume.clear_staged_for();
@@ -185,7 +190,9 @@ Status ApplyTo(v1::VolumeRecord& volume, const v1::VolumeChange& edit, const Rec
     }
   }
   if (!edit.lanes().empty()) *volume.mutable_lanes() = edit.lanes();
-  return {};
+  // A flag or a number must stay settable, as when a fill ends.
+  if (volume.ByteSizeLong() > bytes_before + kNumbersBytes) ARK_TRY(CheckRoom(records));
+  return CheckRecord(volume);
 }
 
 Result<v1::VolumeList> Update(const v1::UpdateVolumesRequest& request, const Leader& leader,
@@ -289,9 +296,6 @@ Status Remove(const v1::RemoveVolumeRequest& request, const Leader& leader, std:
 Status RemoveAll(const v1::RemoveVolumeRequest& request,
                  const std::set<std::pair<std::uint64_t, std::uint64_t>>& dead,
                  const Leader& leader, v1::VolumeRecord& volume, Change& change) {
-  if (std::cmp_greater(2 * (request.others_size() + 1), kRecordsPerChangeMax)) {
-    return Error(ErrorCode::kInvalid, "too many volumes for one step");
-  }
   // One instant for all, or a point of a reverted group could mix old disks with new ones.
   const std::int64_t now_ns = leader.WallNs();
   std::set<std::uint64_t> ids{volume.id()};
@@ -347,6 +351,9 @@ Task<Result<v1::VolumeRecord>> Manager::ReleaseWriter(v1::ReleaseWriterRequest r
 
 Task<Result<v1::VolumeRecord>> Manager::RemoveVolume(v1::RemoveVolumeRequest request) {
   ARK_CO_ASSIGN(const auto leader, AsLeader());
+  if (std::cmp_greater(2 * (request.others_size() + 1), kRecordsPerChangeMax)) {
+    co_return Error(ErrorCode::kInvalid, "too many volumes for one step");
+  }
   std::set<std::pair<std::uint64_t, std::uint64_t>> dead;
   for (const v1::RemoveVolumeRequest& one : request.others()) {
     if (leader->records().FindReply(request.request_id()) != nullptr) break;
@@ -361,9 +368,7 @@ Task<Result<v1::VolumeRecord>> Manager::RemoveVolume(v1::RemoveVolumeRequest req
 
 Task<Result<v1::VolumeAndMap>> Manager::AcquireWriter(v1::AcquireWriterRequest request) {
   ARK_CO_ASSIGN(const auto leader, AsLeader());
-  if (request.holder().agent().empty()) {
-    co_return Error(ErrorCode::kInvalid, "a writer must name its agent");
-  }
+  ARK_CO_TRY(CheckHolder(request.holder()));
   const auto acquiring =
       WithoutWriter(leader, request, request.holder(), std::bind_front(Acquire, request));
   ARK_CO_ASSIGN(const v1::VolumeRecord volume, co_await acquiring);

@@ -4,6 +4,7 @@ test(
     'manager-test',
     'control_test.cc',
     'failover_test.cc',
+    'limits_test.cc',
     'maintenance_test.cc',
     'map_rules_test.cc',
     'volumes_test.cc',

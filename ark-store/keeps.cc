@@ -105,7 +105,11 @@ Status AddHold(spb::Manifest& manifest, const spb::Hold& wanted) {
   if (manifest.holds_size() >= kHoldsMax) {
     return Error(ErrorCode::kNoSpace, fmt::format("a volume has at most {} holds", kHoldsMax));
   }
-  *manifest.add_holds() = wanted;
+  // Field by field, since a message also carries whatever unknown fields it came with.
+  spb::Hold& hold = *manifest.add_holds();
+  hold.set_tag(wanted.tag());
+  hold.set_since(wanted.since());
+  hold.set_id(wanted.id());
   return {};
 }
 

@@ -1,5 +1,7 @@
 #include "ark-store/point_server.h"
 
+#include <fmt/core.h>
+
 #include <deque>
 
 #include "proto/channel.h"
@@ -7,13 +9,19 @@
 namespace ark {
 namespace {
 
-constexpr std::size_t kConnectionsMax = 4096;
-constexpr std::size_t kOpenPointsMax = 64;  // For each connection.
+constexpr Allowances kAllowances{
+    .guest_bytes = 64 * kMiB, .peer_bytes = 16 * kMiB, .connections = 4096};
+constexpr std::size_t kOpenPointsMax = 4;  // For each connection. libark opens one.
+constexpr std::size_t kCachedPointsMax = 64;
 // A caller that does not read its replies is not served, and then not listened to.
 constexpr std::size_t kUnsentBytesMax = 8 * kMiB;
 constexpr std::size_t kQueuedRequestsMax = 256;
 
 }  // namespace
+
+struct PointServer::OpenPoint : Linked {
+  std::unique_ptr<PointReader> reader;
+};
 
 class PointServer::Connection final : private Channel::Handler {
  public:
@@ -48,8 +56,11 @@ class PointServer::Connection final : private Channel::Handler {
     const std::size_t limit = std::min(channel_.unsent_bytes() + kMiB, kUnsentBytesMax);
     for (int served = 0; served < 32 && !queue_.empty() && channel_.unsent_bytes() < limit;
          ++served) {
+      const Op op = queue_.front().header.op;
       channel_.Reply(queue_.front().header, Answer(queue_.front()));
       queue_.pop_front();
+      // Its reply may be tiny, and have taken megabytes of index.
+      if (op == Op::kPointExtents) break;
     }
     if (queue_.size() < kQueuedRequestsMax) channel_.SetPaused(false);
     if (!queue_.empty()) work_.Start(limit == kUnsentBytesMax ? Duration(1ms) : Duration(1));
@@ -84,13 +95,15 @@ class PointServer::Connection final : private Channel::Handler {
 
   Result<Frame> Open(const Frame& request) {
     ARK_ASSIGN(const auto wanted, request.MetaAs<OpenPointRequest>());
-    if (points_.size() >= kOpenPointsMax || wanted.lane >= kLanesMax) {
-      return Error(ErrorCode::kInvalid, "too many points are open, or the lane is out of bounds");
+    if (wanted.lane >= kLanesMax) return Error(ErrorCode::kInvalid, "the lane is out of bounds");
+    if (points_.size() >= kOpenPointsMax) {
+      return Error(ErrorCode::kInvalid,
+                   fmt::format("a connection has at most {} points open", kOpenPointsMax));
     }
     ARK_TRY(visitor_.CheckOpening(wanted.cluster, wanted.volume, wanted.stamp));
     const HistoryKey key{wanted.cluster, wanted.volume, static_cast<std::uint32_t>(wanted.lane)};
     ARK_ASSIGN(auto reader, server_.store_.OpenPoint(key, wanted.stamp));
-    points_[request.header.sequence] = std::move(reader);
+    points_[request.header.sequence].reader = std::move(reader);
     return Frame{};
   }
 
@@ -101,7 +114,14 @@ class PointServer::Connection final : private Channel::Handler {
         range.offset > kVolumeBytesMax - range.length) {
       return Error(ErrorCode::kInvalid, "the range is empty, or past 64 TiB");
     }
-    return point->second.get();
+    List<Linked>& cached = server_.cached_;
+    point->second.unlink();
+    if (cached.size() == kCachedPointsMax) {
+      static_cast<OpenPoint&>(cached.front()).reader->DropCaches();
+      cached.pop_front();
+    }
+    cached.push_back(point->second);
+    return point->second.reader.get();
   }
 
   Result<Frame> Read(const FrameHeader& header) {
@@ -126,7 +146,7 @@ class PointServer::Connection final : private Channel::Handler {
   Visitor visitor_;
   bool greeted_ = false;
   bool closed_ = false;
-  std::map<std::uint64_t, std::unique_ptr<PointReader>> points_;
+  std::map<std::uint64_t, OpenPoint> points_;
   std::deque<Frame> queue_;
   Timer work_;
   Channel channel_;
@@ -140,9 +160,10 @@ PointServer::PointServer(Loop& loop, Store& store)
                connections_.remove_if(
                    [](const Connection& connection) { return connection.closed(); });
              }),
+      admission_(loop, kAllowances),
       porter_(loop, [this](std::unique_ptr<Stream> stream, Visitor visitor) {
-        if (connections_.size() >= kConnectionsMax) return;
-        connections_.emplace_back(*this, std::move(stream), std::move(visitor));
+        stream = admission_.Wrap(std::move(stream));
+        if (stream) connections_.emplace_back(*this, std::move(stream), std::move(visitor));
       }) {}
 
 PointServer::~PointServer() = default;

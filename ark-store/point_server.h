@@ -8,6 +8,7 @@
 #include "base/loop.h"
 #include "base/network.h"
 #include "proto/access/porter.h"
+#include "proto/admission.h"
 
 namespace ark {
 
@@ -24,10 +25,13 @@ class PointServer {
 
  private:
   class Connection;  // NOLINT(cppcoreguidelines-virtual-class-destructor): it is final.
+  struct OpenPoint;
 
   Loop& loop_;
   Store& store_;
   Deferred sweep_;
+  Admission admission_;
+  List<Linked> cached_;  // The open points that may have a cache, least recently read first.
   std::list<Connection> connections_;
   Porter porter_;
   std::unique_ptr<Listener> listener_;

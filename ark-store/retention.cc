@@ -13,6 +13,7 @@ namespace ark {
 namespace {
 
 constexpr int kSamplesMax = 256;
+constexpr int kRepeatsMax = 256;
 // Times that people must be able to name are whole microseconds, which survive floating point.
 constexpr std::int64_t kMicrosecond = 1000;
 // A large layer is rewritten once the layers above it have this share of its size.
@@ -113,9 +114,11 @@ void NoteExpiringRepeats(spb::StreamState& state, int target, std::int64_t time)
       const std::int64_t from = std::max(expiring.from(), kept == target ? time : staying.from());
       const std::int64_t to = std::min(old == target ? time - 1 : expiring.to(), staying.to());
       if (from > to || FromMessage(expiring.first()) == FromMessage(staying.last())) continue;
-      spb::Stretch& shown = *gap.add_shown();
-      shown.set_from(from - 1);
-      shown.set_to(to + 1);
+      // Every run may repeat every other. Widening a stretch only refuses more times.
+      const bool widen = gap.shown_size() == kRepeatsMax;
+      spb::Stretch& shown = widen ? *gap.mutable_shown()->rbegin() : *gap.add_shown();
+      shown.set_from(widen ? std::min(shown.from(), from - 1) : from - 1);
+      shown.set_to(widen ? std::max(shown.to(), to + 1) : to + 1);
     }
   }
   if (gap.shown().empty()) return;

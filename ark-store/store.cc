@@ -3,12 +3,14 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 
 #include "ark-store/inheritance.h"
 #include "ark-store/mend.h"
 #include "ark-store/merge.h"
 #include "ark-store/reconcile.h"
 #include "ark-store/retention.h"
+#include "ark-store/stream_state.h"
 #include "ark-store/volume_history.h"
 #include "base/log.h"
 #include "proto/history/messages.h"
@@ -22,6 +24,9 @@ using Concern = VolumeHistory::Concern;
 constexpr std::size_t kIndexItemsMax = 2 * kMiB;
 constexpr std::uint64_t kFetchBytesMax = kMiB;
 constexpr std::size_t kProblemsMax = 20;
+constexpr std::size_t kHistoriesMax = 256 * kKiB;
+constexpr std::size_t kFactsBytesMax = 4 * kKiB;
+constexpr int kPeersMax = 1024;
 constexpr Duration kUsageWindow = 3600s;
 constexpr Duration kUsageInterval = 10s;
 // An idle store looks for work to do once a second.
@@ -35,6 +40,7 @@ class ViewReader final : public PointReader {
   Result<std::vector<PointExtent>> Extents(ByteRange range) override {
     return Noted(view_.Extents(range));
   }
+  void DropCaches() override { view_.DropCaches(); }
 
  private:
   template <typename T>
@@ -52,6 +58,14 @@ Status CheckFacts(const spb::Facts& facts, std::uint32_t lane) {
       std::max(facts.size(), facts.created_size()) > kVolumeBytesMax ||
       (facts.size() | facts.created_size()) % kSectorBytes != 0) {
     return Error(ErrorCode::kInvalid, "the volume's id, lanes or size are out of bounds");
+  }
+  if (facts.ByteSizeLong() > kFactsBytesMax) {
+    return Error(ErrorCode::kInvalid,
+                 fmt::format("the volume's names and policy exceed {} bytes", kFactsBytesMax));
+  }
+  if (!std::ranges::all_of(std::array{facts.created(), facts.as_of(), facts.removed()},
+                           IsKeptTime)) {
+    return Error(ErrorCode::kInvalid, "the volume's times are not from 1970 to 2160");
   }
   return {};
 }
@@ -172,6 +186,10 @@ Result<StreamPosition> Store::Open(const VolumeFacts& facts, std::uint32_t lane)
     const std::scoped_lock creating(creation_mutex_);
     history = Find(key);
     if (history.Is(ErrorCode::kNotFound)) {
+      if (const std::scoped_lock lock(mutex_); histories_.size() >= kHistoriesMax) {
+        return Error(ErrorCode::kNoSpace,
+                     fmt::format("a store holds at most {} histories; add a store", kHistoriesMax));
+      }
       ARK_ASSIGN(history, VolumeHistory::Create(shelf_, message, lane));
       for (const auto& parent : facts.parent_pin.empty() ? HistoryList() : Named()) {
         if (Inherit(**history, *parent)) break;
@@ -293,6 +311,9 @@ Result<spb::FetchReply> Store::Fetch(const spb::FetchRequest& request) {
 }
 
 Result<spb::VerifyReply> Store::Verify(const spb::VerifyRequest& request) {
+  if (request.peers_size() > kPeersMax) {
+    return Error(ErrorCode::kInvalid, fmt::format("a store has at most {} peers", kPeersMax));
+  }
   Peers peers;
   for (const std::string& address : request.peers()) {
     if (connector_) peers.push_back(connector_(address));
@@ -452,6 +473,7 @@ StoreHealth Store::Health() const {
     health.problems.push_back("a history is unreadable; run 'ark verify': " + error.message());
   }
   health.problems.resize(std::min(health.problems.size(), kProblemsMax));
+  health.work.resize(std::min(health.work.size(), kProblemsMax));
   return health;
 }
 

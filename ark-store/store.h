@@ -30,6 +30,7 @@ class PointReader {
   virtual Result<Blocks> Read(ByteRange range) = 0;
   // Ascending extents without gaps from the start of `range`: at least one, and perhaps not all.
   virtual Result<std::vector<PointExtent>> Extents(ByteRange range) = 0;
+  virtual void DropCaches() = 0;
 };
 
 struct StoreHealth {

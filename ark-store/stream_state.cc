@@ -36,6 +36,11 @@ std::string_view CheckChange(const StreamPosition& at, const Record& record) {
 std::string_view CheckRule(const Cursor& cursor, const Record& record) {
   const StreamPosition& at = cursor.position;
   const bool inside = record.offset + record.length <= at.size;
+  if (!IsKeptTime(NanosOf(record.time)) ||
+      (record.kind == RecordKind::kClockStep &&
+       !IsKeptTime(static_cast<std::int64_t>(record.offset)))) {
+    return "its time is not from 1970 to 2160; set the writer's clock";
+  }
   switch (record.kind) {
     case RecordKind::kWrite:
     case RecordKind::kZero:
@@ -255,6 +260,30 @@ Status Advance(Cursor& cursor, const Batch& batch) {
     Step(cursor, record);
   }
   return {};
+}
+
+BreakCount::BreakCount(const spb::StreamState& state)
+    : count_(static_cast<std::size_t>(state.runs_size() + state.gaps_size() + state.sizes_size())),
+      time_(WallTimeOf(state.runs().rbegin()->to())) {}
+
+Status BreakCount::Add(const Batch& batch) {
+  using enum RecordKind;
+  const std::size_t before = count_;
+  for (const Record& record : batch.records) {
+    const RecordKind kind = record.kind;
+    if (kind == kCopy || kind == kCopyZero) continue;
+    const bool starts_run =
+        kind == kClockStep || kind == kValid || (IsChange(kind) && record.time < time_);
+    if (starts_run) ++count_;
+    if (kind == kClockStep || kind == kGap) ++count_;
+    if (kind == kResize || kind == kBegin || kind == kGap) ++count_;
+    time_ = starts_run ? record.time : std::max(time_, record.time);
+  }
+  if (count_ == before || count_ <= kMax) return {};
+  return Error(ErrorCode::kNoSpace,
+               fmt::format("a history holds at most {} gaps, resizes and steps of the clock; it "
+                           "goes on when older ones expire",
+                           kMax));
 }
 
 spb::StreamState NewStreamState(WallTime created, std::uint64_t size) {

@@ -20,6 +20,26 @@ Cursor CursorOf(const spb::StreamState& state);
 // Checks the rules in batch.h. After a failure the cursor is of no use.
 Status Advance(Cursor& cursor, const Batch& batch);
 
+// From 1970 to 2160, so that neither a difference of two nor one with a policy's span overflows.
+constexpr bool IsKeptTime(std::int64_t nanos) {
+  return nanos >= 0 && nanos < 6'000'000'000'000'000'000;
+}
+
+// Bounds the runs, gaps and sizes of a state, which a writer can add at will and only expiry takes
+// away.
+class BreakCount {
+ public:
+  static constexpr std::size_t kMax = 64 * kKiB;
+
+  explicit BreakCount(const spb::StreamState& state);
+  // kNoSpace if the batch might take them past the limit. One that adds none always passes.
+  Status Add(const Batch& batch);
+
+ private:
+  std::size_t count_;
+  WallTime time_;  // No earlier than the end of the last run.
+};
+
 // An empty disk at stamp zero.
 spb::StreamState NewStreamState(WallTime created, std::uint64_t size);
 // Requires that Advance() took the batch. `bytes` is needed only if the batch has a gap record.

@@ -63,6 +63,10 @@ Status TwinFile::Write(int copy, const std::string& bytes) {
 }
 
 Status TwinFile::Save(const std::string& value) {
+  if (value.size() > kFileBytesMax - kKiB) {
+    return Error(ErrorCode::kNoSpace, fmt::format("{} would exceed {} MiB, and be unreadable",
+                                                  folder_.PathOf(name_), kFileBytesMax / kMiB));
+  }
   Encoder body;
   body.Put(kVersion, ++generation_);
   body.PutString(value);

@@ -69,6 +69,11 @@ View::View(const TableList& tables, Stamp after, Stamp through) : after_(after),
                     [](const Source& source) { return source.table->highest(); });
 }
 
+void View::DropCaches() {
+  pieces_.clear();
+  for (Source& source : sources_) source.cache = {};
+}
+
 Result<std::vector<Span>> View::Map(ByteRange range) {
   Canvas canvas(range);
   // A catch-up's copies lie beneath entries of older tables, so an entry waits here until no table

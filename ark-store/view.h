@@ -35,6 +35,8 @@ class View {
   Result<Blocks> ReadBlocks(ByteRange range);
   // Ascending extents without gaps from the start of `range`: at least one, and perhaps not all.
   Result<std::vector<PointExtent>> Extents(ByteRange range);
+  // Frees about 2 MiB, and a page for each table.
+  void DropCaches();
 
  private:
   struct Source {

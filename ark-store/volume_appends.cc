@@ -14,6 +14,8 @@ namespace {
 // Bounds the memory of an open segment's index, at about 7 MiB.
 constexpr std::size_t kSegmentItemsMax = 128 * kKiB;
 constexpr std::uint64_t kAppendBytesMax = 64 * kMiB;
+// Batches, records and pieces. They compress so well that the bytes alone bound nothing.
+constexpr std::uint64_t kAppendItemsMax = kMiB;
 
 std::string TickBatch(Stamp head, WallTime time, const spb::ClockState& clock) {
   BatchBuilder builder;
@@ -29,6 +31,15 @@ ParsedBatch ParseOwn(const std::string& bytes) {
 Result<std::vector<ParsedBatch>> ParseAll(std::span<const std::string> batches) {
   std::vector<ParsedBatch> parsed;
   std::uint64_t total = 0;
+  std::uint64_t items = 0;
+  for (const std::string& bytes : batches) {
+    ARK_ASSIGN(const BatchHeader header, ParseBatchHeader(AsBytes(bytes)));
+    items += 1 + header.records + header.pieces;
+    if (items > kAppendItemsMax) {
+      return Error(ErrorCode::kInvalid,
+                   fmt::format("an append has at most {} records and pieces", kAppendItemsMax));
+    }
+  }
   for (const std::string& bytes : batches) {
     ARK_ASSIGN(Batch batch, ParseBatch(AsBytes(bytes)));
     ARK_TRY(CheckPayload(batch, AsBytes(bytes)));
@@ -116,8 +127,10 @@ Result<StreamPosition> VolumeHistory::Append(std::uint64_t serial,
   }
   std::uint64_t bytes = 0;
   bool only_ticks = true;
+  BreakCount breaks(state_);
   for (const ParsedBatch& one : parsed) {
     ARK_TRY(Advance(cursor, one.batch));
+    ARK_TRY(breaks.Add(one.batch));
     bytes += one.bytes.size();
     only_ticks = only_ticks && HasOnlyTicks(one.batch);
   }

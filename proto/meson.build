@@ -9,6 +9,7 @@ wire_dep = declare_dependency(
     'access/ticket.cc',
     'access/tls_stream.cc',
     'access/visitor.cc',
+    'admission.cc',
     'blocks.cc',
     'caller.cc',
     'channel.cc',

@@ -19,6 +19,8 @@ constexpr Duration kPredecessorGrace = 1s;
 constexpr Duration kSilenceMin = 2s;
 constexpr Duration kSilentPatience = 200ms;
 constexpr std::size_t kAppendBytes = 6 * kMiB;
+// Records and pieces: a quarter of what a store takes.
+constexpr std::size_t kAppendItems = 256 * kKiB;
 // A store that keeps refusing the same records is given a gap instead.
 constexpr int kRefusalsMax = 3;
 
@@ -231,7 +233,7 @@ bool StoreStream::Gather(Draft& draft) {
   draft.cursor = std::max(draft.cursor, feed.begin());
   // A small store may never have room for a whole append.
   const bool full = failure_ && failure_->code() == ErrorCode::kNoSpace;
-  for (std::size_t bytes = 0;; ++draft.cursor) {
+  for (std::size_t bytes = 0, items = 0;; ++draft.cursor) {
     const Place& place = feed.PlaceAt(draft.cursor);
     if (draft.at.sealed && place.stamp == Stamp{draft.at.head.epoch.Next(), 0}) {
       draft.Add(RecordKind::kBegin, place.stamp, place.time, place.size);
@@ -239,7 +241,9 @@ bool StoreStream::Gather(Draft& draft) {
     const bool passed = Passed(draft.at, place);
     if (!passed && draft.at.head != place.stamp) return false;
     if (!passed && place.sealed) draft.Add(RecordKind::kSeal, place.stamp, place.time);
-    if (draft.cursor == feed.end() || bytes >= (full ? 1 : kAppendBytes)) return true;
+    if (draft.cursor == feed.end() || bytes >= (full ? 1 : kAppendBytes) || items >= kAppendItems) {
+      return true;
+    }
     if (passed || feed.at(draft.cursor).bytes == 0) continue;
 
     const Result<SharedBatch> batch = feed.Load(draft.cursor, home_.lane);
@@ -247,6 +251,8 @@ bool StoreStream::Gather(Draft& draft) {
     draft.CloseBatch();
     draft.batches.push_back(*batch);
     bytes += (*batch)->size();
+    const auto header = LoadAs<BatchHeader>(AsBytes(**batch));
+    items += 1 + header.records + header.pieces;
     draft.at.head = feed.at(draft.cursor).to.stamp;
     draft.at.size = feed.at(draft.cursor).to.size;
   }

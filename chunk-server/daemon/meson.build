@@ -7,7 +7,6 @@ device_dep = declare_dependency(
   dependencies: [engine_dep, text_dep, uring_dep],
   link_with: static_library(
     'device',
-    'admission.cc',
     'device.cc',
     'label.cc',
     'padding_disk.cc',

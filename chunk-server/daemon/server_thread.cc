@@ -12,10 +12,10 @@
 #include "base/tcp.h"
 #include "base/text/quantities.h"
 #include "base/uring/uring_disk.h"
-#include "chunk-server/daemon/admission.h"
 #include "chunk-server/daemon/metrics.h"
 #include "chunk-server/daemon/padding_disk.h"
 #include "proto/access/porter.h"
+#include "proto/admission.h"
 #include "proto/control/manager_link.h"
 
 namespace ark {
@@ -58,10 +58,8 @@ class ServerThread::Parts {
       ARK_CO_TRY(co_await Engine::Format(reactor_, disk_, entropy));
     }
     memory_ = options.memory;
-    if (memory_) {
-      LimitIdleMemory(memory_->idle_buffer_bytes);
-      admission_.emplace(reactor_, memory_->requests);
-    }
+    if (memory_) LimitIdleMemory(memory_->idle_buffer_bytes);
+    admission_.emplace(reactor_, memory_ ? memory_->requests : kDefaultAllowances);
     const std::uint64_t index_bytes = memory_ ? memory_->index_bytes : Engine::kNoMemoryLimit;
     ARK_CO_ASSIGN(engine_, co_await Engine::Open(reactor_, disk_, index_bytes));
     ARK_CO_TRY(co_await Listen(options));
@@ -130,7 +128,7 @@ class ServerThread::Parts {
   }
 
   void Admit(std::unique_ptr<Stream> stream, Visitor visitor) {
-    if (admission_) stream = admission_->Wrap(std::move(stream));
+    stream = admission_->Wrap(std::move(stream));
     if (server_ && stream) server_->Accept(std::move(stream), std::move(visitor));
   }
 

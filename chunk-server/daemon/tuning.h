@@ -8,6 +8,8 @@
 
 #include "base/clock.h"
 #include "base/result.h"
+#include "base/units.h"
+#include "proto/admission.h"
 
 namespace ark {
 
@@ -15,14 +17,11 @@ namespace ark {
 Result<std::vector<unsigned>> ParseUsableCpus(std::string_view text);
 Result<Duration> ParsePoll(std::string_view text);
 
-// What requests may hold of one thread's memory. The kinds have a share each, because a guest's
-// write waits for peers' requests on other servers, and a fill for as long as repair is paused.
-struct Allowances {
-  std::uint64_t guest_bytes = 0;
-  std::uint64_t peer_bytes = 0;
-  std::uint64_t fill_bytes = 0;
-  std::size_t connections = 0;
-};
+// Without a memory limit. One connection's 16 MiB is then less than half of a share.
+inline constexpr Allowances kDefaultAllowances{.guest_bytes = 48 * kMiB,
+                                               .peer_bytes = 48 * kMiB,
+                                               .fill_bytes = 24 * kMiB,
+                                               .connections = 16384};
 
 // One thread's part of the memory limit.
 struct MemoryPlan {

@@ -5,10 +5,12 @@
 
 #include "base/copy.h"
 #include "base/crc32c.h"
-#include "chunk-server/daemon/admission.h"
+#include "chunk-server/daemon/tuning.h"
 #include "chunk-server/engine/shard_index.h"
+#include "proto/admission.h"
 #include "proto/channel.h"
 #include "tests/support/results.h"
+#include "tests/support/scripted_network.h"
 #include "tests/unit/engine/rig.h"
 
 namespace ark {
@@ -247,10 +249,50 @@ TEST_F(AdmissionTest, FrozenCallersAreDisconnectedOnlyWhenOthersWait) {
   EXPECT_FALSE(deaf.closed || mute.closed);
 
   const Served& waiting = Connect(Op::kWrite, kMiB, 1);
+  Connect(Op::kWrite, kMiB, 1);
   EXPECT_TRUE(waiting.frames.empty());
   clock.BlockOn(loop, loop.Sleep(1s));
   EXPECT_TRUE(deaf.closed && mute.closed && !waiting.closed);
   EXPECT_EQ(waiting.frames.size(), 1U);
+}
+
+TEST_F(AdmissionTest, ATrickleOfBytesHoldsNoRoomButASlowLinkDoes) {
+  const std::string write = ScriptedPeer::Encode({.op = Op::kWrite}, {}, Buffer::Zeroed(kMiB));
+  std::array<ScriptedPeer, 2> peers;
+  std::array<Served, 2> served;
+  for (const std::size_t i : {0, 1}) {
+    served[i].channel.emplace(admission.Wrap(peers[i].Open()), served[i], 0);
+    peers[i].Send(AsBytes(write).first(100));
+  }
+  const Served& waiting = Connect(Op::kWrite, kMiB, 1);
+  Connect(Op::kWrite, kMiB, 1);
+  EXPECT_TRUE(waiting.frames.empty());
+  for (int step = 0; step < 20; ++step) {
+    peers[0].Send(Buffer::Zeroed(100).bytes());
+    peers[1].Send(Buffer::Zeroed(20 * kKiB).bytes());
+    clock.BlockOn(loop, loop.Sleep(100ms));
+  }
+  EXPECT_TRUE(served[0].closed);
+  EXPECT_FALSE(served[1].closed);
+  served[0].channel.reset();
+  loop.RunReady();
+  EXPECT_EQ(waiting.frames.size(), 1U);
+}
+
+TEST_F(AdmissionTest, ASilentConnectionMakesWayForANewOneButOneThatWaitsDoesNot) {
+  for (int i = 0; i < 22; ++i) Connect(Op::kRead, 512, 1);
+  const Served& mute = Connect(Op::kWrite, 512, 1, 100);
+  clock.Advance(1s);
+  Served& idle = Connect(Op::kRead, 512, 1);
+  idle.Answer();
+  EXPECT_EQ(admission.Wrap(nullptr), nullptr);
+  clock.Advance(10s);
+  EXPECT_EQ(Connect(Op::kRead, 512, 1).frames.size(), 1U);
+  EXPECT_TRUE(mute.closed && !idle.closed);
+  EXPECT_EQ(Connect(Op::kRead, 512, 1).frames.size(), 1U);
+  EXPECT_TRUE(idle.closed);
+  EXPECT_EQ(admission.Wrap(nullptr), nullptr);
+  EXPECT_EQ(std::ranges::count(connections, true, &Served::closed), 2);
 }
 
 }  // namespace

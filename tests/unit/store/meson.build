@@ -7,6 +7,7 @@ test(
     'format_test.cc',
     'history_test.cc',
     'keeps_test.cc',
+    'limits_test.cc',
     'point_test.cc',
     'retention_test.cc',
     'rig.cc',

@@ -1,4 +1,4 @@
-#include "chunk-server/daemon/admission.h"
+#include "proto/admission.h"
 
 #include <algorithm>
 #include <array>
@@ -25,6 +25,10 @@ constexpr Duration kDrainCheckPeriod = 1ms;
 // Counted in checks, so that a server that was itself frozen blames nobody. With the period above,
 // it is well inside the patience of the callers that wait.
 constexpr int kChecksUntilStuck = 500;
+// What must move in that time. A byte now and then would otherwise hold the room for ever.
+constexpr std::uint64_t kProgressBytes = 64 * kKiB;
+// After this, a connection may have to give its place to a new one.
+constexpr Duration kSilence = 2s;
 // By then the caller has made a new connection, but the old one's end is behind unread requests.
 constexpr int kChecksUntilGivenUp = 5000;
 
@@ -63,7 +67,11 @@ std::uint64_t CostOf(const FrameHeader& header) {
   const std::uint64_t blocks = pooled(header.length + (partial ? 2 * kBlockBytes : 0));
   if (header.op == Op::kRead || (header.op == Op::kWrite && partial)) data += blocks;
   if (header.op == Op::kWriteIfAbsent) data += blocks;
-  if (header.op == Op::kFetch || header.op == Op::kVerify) data += kFrameDataBytesMax;
+  if (header.op == Op::kFetch || header.op == Op::kVerify || header.op == Op::kGetMap ||
+      header.op == Op::kPointExtents) {
+    data += kFrameDataBytesMax;
+  }
+  if (header.op == Op::kDescribe) data += pooled(header.length / kSectorBytes);
   if (header.op == Op::kListShards || header.op == Op::kListGroup) data += kFrameDataBytesMax / 4;
   return data + pooled(header.meta_bytes) + kRequestOverheadBytes;
 }
@@ -112,7 +120,10 @@ struct Admission::Shared {
 class Admission::Gate final : public Stream, private Stream::Receiver, public Shared::Waiter {
  public:
   Gate(Shared& shared, std::unique_ptr<Stream> inner)
-      : shared_(shared), inner_(std::move(inner)), resume_(shared.loop, [this] { Resume(); }) {
+      : shared_(shared),
+        inner_(std::move(inner)),
+        resume_(shared.loop, [this] { Resume(); }),
+        heard_(shared.loop.Now()) {
     shared.gates.push_back(this);
   }
   ~Gate() override {
@@ -168,11 +179,22 @@ class Admission::Gate final : public Stream, private Stream::Receiver, public Sh
   void CloseIfStuck() {
     const std::uint64_t moved = received_bytes_ + queued_bytes_ - unsent_bytes();
     const bool owing = unsent_bytes() > 0 || (in_.body_bytes > 0 && !paused_);
-    const bool progressed = std::exchange(moved_at_check_, moved) != moved;
+    const bool progressed = moved >= moved_at_check_ + (owing ? kProgressBytes : 1);
     stuck_checks_ = (owing || is_linked()) && !progressed ? stuck_checks_ + 1 : 0;
+    if (stuck_checks_ == 0) moved_at_check_ = moved;
     if (stuck_checks_ < (owing ? kChecksUntilStuck : kChecksUntilGivenUp)) return;
-    OnClosed(Error(ErrorCode::kTimedOut, owing ? "it held memory that others were waiting for"
-                                               : "it waited too long for memory"));
+    Drop(owing ? "it held memory that others were waiting for" : "it waited too long for memory");
+  }
+
+  // Never, if it is closed or waits for the server.
+  BootTime SilentSince() const {
+    const auto unanswered = std::ranges::count(claims_, UINT64_MAX, &Claim::reply_end);
+    const bool waits = is_linked() || unanswered > (in_.body_bytes > 0 ? 1 : 0);
+    return receiver_ == nullptr || waits ? BootTime::max() : heard_;
+  }
+
+  void Drop(const char* why) {
+    OnClosed(Error(ErrorCode::kTimedOut, why));
     inner_.reset();
   }
 
@@ -197,6 +219,7 @@ class Admission::Gate final : public Stream, private Stream::Receiver, public Sh
 
   void OnReceived(std::size_t bytes) override {
     received_bytes_ += bytes;
+    heard_ = shared_.loop.Now();
     if (target_ == Target::kReceiver) {
       in_.body_bytes -= bytes;
       receiver_->OnReceived(bytes);
@@ -334,6 +357,7 @@ class Admission::Gate final : public Stream, private Stream::Receiver, public Sh
   std::uint64_t moved_at_check_ = 0;
   int stuck_checks_ = 0;
   Deferred resume_;
+  BootTime heard_;
 };
 
 Admission::Shared::Shared(Loop& its_loop, const Allowances& allowances)
@@ -377,9 +401,15 @@ std::unique_ptr<Stream> Admission::Wrap(std::unique_ptr<Stream> accepted) {
   if (shared_->gates.size() < shared_->connections_max) {
     return std::make_unique<Gate>(*shared_, std::move(accepted));
   }
-  if (const BootTime now = shared_->loop.Now(); now >= shared_->next_complaint) {
+  const BootTime now = shared_->loop.Now();
+  Gate& quietest = *std::ranges::min(shared_->gates, {}, &Gate::SilentSince);
+  if (quietest.SilentSince() <= now - kSilence) {
+    quietest.Drop("it was silent, and a new connection needed its place");
+    return std::make_unique<Gate>(*shared_, std::move(accepted));
+  }
+  if (now >= shared_->next_complaint) {
     shared_->next_complaint = now + 10s;
-    Log(LogLevel::kWarning, "refusing connections: --memory-limit allows {} for each thread",
+    Log(LogLevel::kWarning, "refusing connections: a thread serves at most {}",
         shared_->connections_max);
   }
   return nullptr;

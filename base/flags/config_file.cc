@@ -1,16 +1,12 @@
 #include "base/flags/config_file.h"
 
-#include <fcntl.h>
 #include <fmt/format.h>
-#include <toml++/toml.h>
 
 #include <algorithm>
-#include <array>
-#include <cerrno>
 #include <numeric>
 #include <sstream>
 
-#include "base/fd.h"
+#include "base/flags/toml_file.h"
 #include "base/text/ascii.h"
 #include "base/text/quantities.h"
 #include "base/units.h"
@@ -44,7 +40,7 @@ class Reader {
       : path_(path), options_(options) {}
 
   Error At(std::uint32_t line, std::string_view message) const {
-    return {ErrorCode::kInvalid, fmt::format("{}:{}: {}", path_, line, message)};
+    return ErrorAt(path_, line, message);
   }
 
   Status Take(const toml::key& key, const toml::node& value, Settings& settings) const {
@@ -102,32 +98,6 @@ class Reader {
   const std::vector<ManualParameter>& options_;
 };
 
-// Text that is pasted from a web page has no-break spaces, which look like any other.
-std::string WithPlainSpaces(std::string_view text) {
-  std::string plain;
-  while (!text.empty()) {
-    if (TakePrefix(text, "\xC2\xA0")) {
-      plain += ' ';
-    } else {
-      plain += text.front();
-      text.remove_prefix(1);
-    }
-  }
-  return plain;
-}
-
-// toml++ speaks of its grammar, so this adds the line and what people usually get wrong in one.
-std::string Explain(const toml::parse_error& error, std::string_view text) {
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
-    return "the file is UTF-16; save it as UTF-8";
-  }
-  std::istringstream lines{std::string(text)};
-  std::string line;
-  for (std::uint32_t left = error.source().begin.line; left > 0; --left) std::getline(lines, line);
-  return fmt::format(R"(cannot read {}: {}. Each key is set once, in UTF-8, as in: key = "text")",
-                     Quote(Trim(line)), error.description());
-}
-
 std::string FormatValue(const ManualParameter& option, const std::vector<std::string>& words) {
   if (option.value.empty()) return words.empty() ? "false" : "true";
   std::vector<std::string> values;
@@ -161,12 +131,7 @@ std::string Nearest(std::string_view typed, const std::vector<std::string>& name
 Result<ConfigFile> ParseConfig(std::string_view text, const std::string& path,
                                const std::vector<ManualParameter>& options, bool with_tables) {
   const Reader reader(path, options);
-  toml::table document;
-  try {
-    document = toml::parse(WithPlainSpaces(text));
-  } catch (const toml::parse_error& error) {
-    return reader.At(error.source().begin.line, Explain(error, text));
-  }
+  ARK_ASSIGN(const toml::table document, ParseToml(text, path));
   ConfigFile config;
   for (const auto& [key, value] : document) {
     const toml::table* table = value.as_table();
@@ -187,17 +152,8 @@ Result<ConfigFile> ParseConfig(std::string_view text, const std::string& path,
 
 Result<ConfigFile> ReadConfig(const std::string& path, const std::vector<ManualParameter>& options,
                               bool with_tables) {
-  const Fd file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  std::string text;
-  std::array<char, 4096> piece{};
-  while (text.size() <= kFileBytesMax) {
-    const ssize_t length = file.valid() ? read(file.get(), piece.data(), piece.size()) : -1;
-    if (length < 0) return Error::FromErrno(errno, "cannot read " + path);
-    if (length == 0) return ParseConfig(text, path, options, with_tables);
-    text.append(piece.data(), static_cast<std::size_t>(length));
-  }
-  return Error(ErrorCode::kInvalid, fmt::format("{} is larger than {}, so it is no configuration",
-                                                path, FormatSize(kFileBytesMax)));
+  ARK_ASSIGN(const std::string text, ReadTextFile(path, kFileBytesMax, "configuration"));
+  return ParseConfig(text, path, options, with_tables);
 }
 
 std::string FormatConfig(const std::vector<ManualParameter>& options, const Settings& given) {

@@ -10,6 +10,7 @@ flags_dep = declare_dependency(
     'flags',
     'config_file.cc',
     'daemon_flags.cc',
+    'toml_file.cc',
     dependencies: [flags_needs, dependency('tomlplusplus')],
   ),
 )

@@ -40,7 +40,10 @@ subdir('restore')
 subdir('qemu-block')
 subdir('frontends')
 subdir('libvirt-hooks')
-subdir('switch-ctl')
+with_switch = get_option('switch').allowed()
+if with_switch
+  subdir('switch-ctl')
+endif
 subdir('cli')
 subdir('packaging')
 if get_option('tests')

@@ -1,3 +1,6 @@
 foreach area : ['core', 'engine', 'manager', 'store', 'agent', 'cli', 'api', 'recovery', 'restoring']
   subdir(area)
 endforeach
+if with_switch
+  subdir('gray')
+endif

@@ -11,8 +11,10 @@ executable(
   dependencies: [libark_dep, dependency('glib-2.0', include_type: 'system'), dependency('threads')],
 )
 
-executable(
-  'reconcile',
-  'reconcile.cc',
-  dependencies: [switch_runtime_dep, dependency('nlohmann_json')],
-)
+if with_switch
+  executable(
+    'reconcile',
+    'reconcile.cc',
+    dependencies: [switch_runtime_dep, dependency('nlohmann_json')],
+  )
+endif

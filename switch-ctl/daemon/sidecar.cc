@@ -1,0 +1,289 @@
+#include "switch-ctl/daemon/sidecar.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "base/log.h"
+#include "switch-ctl/daemon/probes.h"
+#include "switch-ctl/rollout/steps.h"
+#include "switch-ctl/rules/check.h"
+
+namespace ark::gray {
+namespace {
+
+// How long a change made through another sidecar takes to arrive.
+constexpr Duration kPollInterval = 250ms;
+constexpr Duration kPendingInterval = 50ms;
+// Of a command that keeps losing its compare-and-swap.
+constexpr int kAttemptsMax = 5;
+
+}  // namespace
+
+Sidecar::Sidecar(Reactor& reactor, KeyValueStore& etcd, SidecarOptions options)
+    : reactor_(reactor),
+      etcd_(etcd),
+      store_(etcd),
+      options_(std::move(options)),
+      refreshing_(reactor),
+      hurry_(reactor),
+      reconsider_(reactor, [this] { Reconsider(); }) {
+  tasks_.Spawn(KeepLease());
+  tasks_.Spawn(Follow());
+}
+
+void Sidecar::Hurry() {
+  hurried_ = true;
+  hurry_.WakeAll();
+}
+
+void Sidecar::Hear(const SwitchState& state) {
+  if (state.reroutings == reroutings_ &&
+      state.report.SerializeAsString() == of_switch_.SerializeAsString()) {
+    return;
+  }
+  if (std::exchange(reroutings_, state.reroutings) != state.reroutings) {
+    for (auto& duty : duties_) duty.second.health.Forgive();
+  }
+  of_switch_ = state.report;
+  reconsider_.Schedule();
+}
+
+Task<> Sidecar::KeepLease() {
+  for (;;) {
+    if (lease_ != 0) {
+      const Status renewed = co_await etcd_.RenewLease(lease_);
+      if (renewed.Is(ErrorCode::kNotFound)) lease_ = 0;
+    }
+    if (lease_ == 0) {
+      const auto granted = co_await etcd_.GrantLease(options_.lease);
+      lease_ = granted.value_or(0);
+      published_.clear();
+      if (granted) Hurry();
+    }
+    co_await reactor_.Sleep(lease_ == 0 ? kPollInterval : options_.lease / 4);
+  }
+}
+
+Task<> Sidecar::Follow() {
+  std::string problem;
+  for (;;) {
+    hurried_ = false;
+    Status outcome = co_await Refresh();
+    if (outcome) outcome = co_await Publish();
+    const std::string now = outcome ? "" : outcome.error().message();
+    if (problem.empty() && !now.empty()) Log(LogLevel::kWarning, "{}; keeping the last rules", now);
+    if (!problem.empty() && now.empty()) Log(LogLevel::kInfo, "following etcd again");
+    problem = now;
+    if (!hurried_) co_await hurry_.WaitFor(kPollInterval);
+  }
+}
+
+// One at a time, so that an older view never replaces a newer one.
+Task<Status> Sidecar::Refresh() {
+  Turnstile::Turn turn(refreshing_);
+  co_await turn.Wait();
+  Result<View> view = co_await store_.Read(stored_);
+  // The rules were replaced between reading their place and reading them.
+  if (view.Is(ErrorCode::kStale)) view = co_await store_.Read(stored_);
+  const bool news = view && (stored_ == nullptr || stored_->stamp != view->stamp);
+  if (news) stored_ = std::make_shared<const View>(std::move(*view));
+  if (std::exchange(fresh_, view.has_value()) != view.has_value() || news) Reconsider();
+  if (!view) co_return view.error();
+  co_return Status();
+}
+
+Task<Status> Sidecar::Publish() {
+  const Report& identity = options_.identity;
+  const auto stored = std::ranges::find(stored_->sidecars, identity.sidecar(), &Report::sidecar);
+  const bool listed = stored != stored_->sidecars.end();
+  if (listed && !published_.empty() && stored->instance() != identity.instance()) {
+    options_.on_displaced();
+  }
+  const std::string report = situation_->own.SerializeAsString();
+  if (lease_ == 0 || leaving_ || (listed && report == published_)) co_return Status();
+  const KeyValueStore::Lease lease = lease_;
+  published_.clear();
+  ARK_CO_TRY(co_await store_.Publish(situation_->own, lease));
+  if (lease == lease_) published_ = report;
+  co_return Status();
+}
+
+Task<Status> Sidecar::Leave() {
+  leaving_ = true;
+  return store_.Withdraw(options_.identity.sidecar());
+}
+
+Report Sidecar::OwnReport(const View& view) const {
+  Report own = of_switch_;
+  own.clear_services();
+  own.MergeFrom(options_.identity);
+  for (const auto& [name, duty] : duties_) {
+    const Service& service = view.services.at(name);
+    ServiceReport& report = *own.add_services() = ReportOn(&of_switch_, name);
+    report.set_service(name);
+    duty.health.Describe(report);
+    if (duty.conducted == service.rollout.generation()) {
+      report.set_condemned(duty.condemned);
+      report.set_note(duty.note);
+    }
+    if (ServesPackets(*service.rules)) continue;
+    report.set_generation(service.rollout.generation());
+    report.set_gray_in_use(!PoolsOf(view, service, own).gray.empty());
+  }
+  return own;
+}
+
+// Never called from a Duty's tasks, which it may destroy.
+void Sidecar::Reconsider() {
+  if (stored_ == nullptr) return;
+  View view = *stored_;
+  std::erase_if(duties_, [&](const auto& duty) {
+    const auto service = view.services.find(duty.first);
+    return service == view.services.end() || !Concerns(*service->second.rules, options_.identity);
+  });
+  Situation situation{.fresh = fresh_, .settled = true};
+  for (const auto& [name, service] : view.services) {
+    if (!Concerns(*service.rules, options_.identity)) continue;
+    const auto duty = duties_.try_emplace(name, reactor_, [this] { reconsider_.Schedule(); }).first;
+    duty->second.health.Follow(service.rules);
+    situation.settled = situation.settled && duty->second.health.settled();
+  }
+  const std::string& own_name = options_.identity.sidecar();
+  situation.own = OwnReport(view);
+  std::erase_if(view.sidecars, [&](const Report& each) { return each.sidecar() == own_name; });
+  view.sidecars.insert(view.sidecars.begin(), situation.own);
+  situation.view = std::make_shared<const View>(std::move(view));
+  if (situation_ == nullptr ||
+      situation_->own.SerializeAsString() != situation.own.SerializeAsString()) {
+    Hurry();
+  }
+  situation_ = std::make_shared<const Situation>(std::move(situation));
+  options_.on_situation(situation_);
+
+  for (auto& [name, duty] : duties_) {
+    const Service& service = situation_->view->services.at(name);
+    const Report* conductor = situation_->view->ConductorOf(service);
+    const bool ours =
+        service.under_way() && conductor != nullptr && conductor->sidecar() == own_name;
+    const std::uint64_t generation = ours ? service.rollout.generation() : 0;
+    if (std::exchange(duty.conducted, generation) == generation) continue;
+    duty.conductor = {};
+    duty.condemned = false;
+    duty.note.clear();
+    if (ours) duty.conductor = Conduct(name, duty);
+    reconsider_.Schedule();
+  }
+}
+
+Task<Finding> Sidecar::Examine(std::string name) {
+  const auto inspect = [this, &name] {
+    return Inspect(*situation_->view, situation_->view->services.at(name), situation_->own);
+  };
+  Finding before = inspect();
+  if (before.kind == Finding::Kind::kUnknown || before.kind == Finding::Kind::kBad)
+    co_return before;
+  const Service service = situation_->view->services.at(name);
+  const ProbeContext context{options_.probe_dir, name, service.stage().name(),
+                             std::chrono::milliseconds(service.rules->probing().timeout_ms())};
+  std::vector<Task<Status>> probes;
+  for (const Probe& probe : service.rules->probes()) {
+    probes.push_back(RunProbe(reactor_, probe, context));
+  }
+  Status outcome;
+  for (const Task<Status>& probe : probes) {
+    outcome = co_await probe;
+    if (!outcome) break;
+  }
+  // The switch may have failed meanwhile, or have begun to steer round the gray backends.
+  Finding after = inspect();
+  if (outcome || after.kind == Finding::Kind::kUnknown) co_return after;
+  after.kind = Finding::Kind::kBad;
+  after.why = outcome.error().message();
+  co_return after;
+}
+
+Task<> Sidecar::Conduct(std::string name, Duty& duty) {
+  co_await reactor_.Yield();
+  Judge judge(reactor_.Now());
+  for (;;) {
+    Duration pause = kPollInterval;
+    Judge::Action action = Judge::Action::kRollBack;
+    if (!duty.condemned) {
+      const Finding finding = co_await Examine(name);
+      const Service& service = situation_->view->services.at(name);
+      action = judge.Weigh(service, finding, reactor_.Now());
+      pause = std::chrono::milliseconds(service.rules->probing().interval_ms());
+      if (finding.kind == Finding::Kind::kUnknown) pause = kPendingInterval;
+      // This takes effect on its own switch at once, whether or not etcd can be told.
+      duty.condemned = action == Judge::Action::kRollBack;
+      if (std::exchange(duty.note, Tidy(finding.why)) != duty.note || duty.condemned) {
+        reconsider_.Schedule();
+      }
+    }
+    if (action != Judge::Action::kWait) {
+      const Service service = situation_->view->services.at(name);
+      const WallTime now = reactor_.clock().WallNow();
+      const Result<Rollout> next = action == Judge::Action::kPass ? Pass(service, now)
+                                   : action == Judge::Action::kWiden
+                                       ? Promote(service, /*force=*/false, "its schedule", now)
+                                       : RollBack(service, duty.note, now);
+      ARK_CHECK(next.has_value());
+      // Not in this task, which ends as soon as anybody reads the new record.
+      tasks_.Spawn(Decree(service, *next));
+    }
+    co_await reactor_.Sleep(pause);
+  }
+}
+
+Task<> Sidecar::Decree(Service service, Rollout next) {
+  if (!decreeing_.insert(service.name()).second) co_return;
+  const Status stored = co_await store_.Update(service, next);
+  decreeing_.erase(service.name());
+  if (!stored) co_return;
+  Log(next.phase() == Rollout::ROLLED_BACK ? LogLevel::kWarning : LogLevel::kInfo,
+      "service '{}': {}", service.name(), next.history().rbegin()->text());
+  Hurry();
+}
+
+Task<Result<std::shared_ptr<const View>>> Sidecar::Current() {
+  ARK_CO_TRY(co_await Refresh());
+  co_return situation_->view;
+}
+
+Task<Result<Plan>> Sidecar::Apply(std::shared_ptr<const Rules> rules, bool restart, bool dry_run,
+                                  std::string by) {
+  for (int attempt = 1;; ++attempt) {
+    ARK_CO_ASSIGN(const auto view, co_await Current());
+    ARK_CO_ASSIGN(const Change change,
+                  MakePlan(*view, rules, restart, by, reactor_.clock().WallNow()));
+    if (dry_run || !change.plan.changes()) co_return change.plan;
+    const Status stored = co_await store_.Install(view, rules, change);
+    Hurry();
+    if (stored) co_return change.plan;
+    if (!stored.Is(ErrorCode::kStale) || attempt == kAttemptsMax) co_return stored.error();
+  }
+}
+
+Task<Result<Rollout>> Sidecar::Move(std::string service, Step step) {
+  for (int attempt = 1;; ++attempt) {
+    ARK_CO_ASSIGN(const auto view, co_await Current());
+    ARK_CO_ASSIGN(const Service* found, view->Find(service));
+    ARK_CO_ASSIGN(const Rollout next, step(*found));
+    const Status stored = co_await store_.Update(*found, next);
+    Hurry();
+    if (stored) co_return next;
+    if (!stored.Is(ErrorCode::kStale) || attempt == kAttemptsMax) co_return stored.error();
+  }
+}
+
+Task<Result<Rollout>> Sidecar::Remove(std::string service) {
+  ARK_CO_ASSIGN(const auto view, co_await Current());
+  ARK_CO_ASSIGN(const Service* found, view->Find(service));
+  ARK_CO_TRY(co_await store_.Remove(view, *found));
+  Hurry();
+  co_return found->rollout;
+}
+
+}  // namespace ark::gray

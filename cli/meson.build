@@ -45,6 +45,9 @@ subdir('libvirt')
 subdir('operations')
 subdir('recovery')
 subdir('snapshots')
+if with_switch
+  subdir('gray')
+endif
 
 ark_cli = executable('ark', cli_sources, dependencies: cli_needs, install: true)
 ark_nbd = executable('ark-nbd', 'local/nbd_main.cc', dependencies: [cli_frame_dep, flags_dep], install: true)

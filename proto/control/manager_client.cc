@@ -7,11 +7,13 @@
 #include <algorithm>
 #include <fstream>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <random>
 #include <thread>
 
 #include "base/fd.h"
 #include "proto/cluster_folder.h"
+#include "proto/control/manager_route.h"
 
 namespace ark {
 namespace {
@@ -21,7 +23,38 @@ constexpr int kConfigVersion = 1;
 constexpr Duration kAttemptLimit = 3s;
 constexpr Duration kRetryDelay = 50ms;
 
+struct Route {
+  std::string how;
+  std::function<Result<std::shared_ptr<RpcChannel>>()> open;
+  std::once_flag opened{};
+  Result<std::shared_ptr<RpcChannel>> channel{};
+};
+// Never destroyed: calls may go on while the process exits.
+Route* route = nullptr;
+
+// The channel takes the managers in turn, so trying again finds the one that leads.
+Status CallRouted(const char* path, const RpcMessage& request, RpcMessage& response,
+                  BootTime deadline) {
+  std::call_once(route->opened, [] { route->channel = route->open(); });
+  Status outcome = route->channel ? Status() : route->channel.error();
+  while (route->channel) {
+    const Duration left = std::max<Duration>(deadline - SystemClock().Now(), kRetryDelay);
+    outcome = (*route->channel)->Call(path, request, response, left);
+    const bool later = outcome.Is(ErrorCode::kBehind) || outcome.Is(ErrorCode::kTimedOut);
+    if (!later && !outcome.Is(ErrorCode::kUnavailable)) return outcome;
+    if (!later || SystemClock().Now() + kRetryDelay >= deadline) break;
+    std::this_thread::sleep_for(kRetryDelay);
+  }
+  return Error(ErrorCode::kUnavailable,
+               fmt::format("{}, which failed: {}. Unset it to call the managers directly",
+                           route->how, outcome.error().message()));
+}
+
 }  // namespace
+
+void RouteManagerCalls(std::string how, std::function<Result<std::shared_ptr<RpcChannel>>()> open) {
+  route = new Route{std::move(how), std::move(open)};
+}
 
 Result<std::vector<std::string>> ReadClusterConfig(const std::string& ark_dir) {
   const std::string path = ConfigPath(ark_dir);
@@ -99,6 +132,7 @@ std::shared_ptr<RpcChannel> ManagerClient::ChannelTo(const std::string& address)
 Status ManagerClient::CallLeader(const char* path, const RpcMessage& request, RpcMessage& response,
                                  Duration limit) {
   const BootTime deadline = SystemClock().Now() + limit;
+  if (route != nullptr && addresses_.empty()) return CallRouted(path, request, response, deadline);
   for (;;) {
     ARK_ASSIGN(const std::vector<std::string> addresses, Addresses());
     std::vector<std::string> causes;

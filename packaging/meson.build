@@ -10,6 +10,11 @@ daemons = {
   'nbd': [ark_nbd, ['--dir', '/var/lib/ark']],
   'store': [ark_store, ['--manager', first_manager, '--data', '/var/lib/ark-store']],
 }
+units = ['agent', 'chunk@', 'libvirt', 'manager', 'nbd', 'store']
+if with_switch
+  daemons += {'switch': [ark_switch, ['--etcd', '127.0.0.1:2379', '--listen', '127.0.0.1:7410']]}
+  units += 'switch'
+endif
 
 programs = {'ark': [ark_cli, '1']}
 foreach role, daemon : daemons
@@ -47,7 +52,7 @@ endforeach
 
 # Only the Debian packages install these, since they name its paths.
 hardening = import('fs').read('systemd/hardening.conf').strip()
-foreach unit : ['agent', 'chunk@', 'libvirt', 'manager', 'nbd', 'store']
+foreach unit : units
   configure_file(
     input: 'systemd/ark-' + unit + '.service.in',
     output: '@BASENAME@',

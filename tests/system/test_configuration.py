@@ -16,6 +16,7 @@ DAEMONS = {
     "manager": BUILD_DIR / "manager/ark-manager",
     "nbd": BUILD_DIR / "cli/ark-nbd",
     "store": BUILD_DIR / "ark-store/ark-store",
+    "switch": BUILD_DIR / "switch-ctl/daemon/ark-switch",
 }
 
 CHUNK = """\
@@ -101,6 +102,8 @@ def test_the_command_line_overrides_the_file_and_a_table_is_for_its_device_alone
     ("store", 'store-size = "1K"', "bad value for 'store-size': .*at least 1M"),
     ("store", "store-size = 500G", "cannot read 'store-size = 500G'"),
     ("store", "name = “one”", "cannot read 'name = "),
+    ("switch", 'route = ["default port 1"]', "bad value for 'route': .*is not a route"),
+    ("switch", 'lease = "1s"', "bad value for 'lease': give from 2s"),
     ("store", "[store]", "this file has no tables; remove 'store'"),
 ])
 def test_a_mistake_is_named_with_its_file_line_and_key(tmp_path, role, line, saying):

@@ -1,7 +1,6 @@
 #include "switch-ctl/runtime/channel.h"
 
 #include <absl/synchronization/mutex.h>
-#include <arpa/inet.h>
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <google/protobuf/message_lite.h>
@@ -18,6 +17,7 @@
 #include <mutex>
 
 #include "base/fd.h"
+#include "proto/access/credentials.h"
 
 namespace ark {
 namespace {
@@ -46,11 +46,7 @@ SwitchAnswer ToAnswer(const grpc::Status& status) {
 }
 
 bool IsOfThisHost(const std::string& address) {
-  if (address.starts_with("unix:")) return true;
-  const std::string host = address.substr(0, address.rfind(':'));
-  in_addr parsed{};
-  if (inet_pton(AF_INET, host.c_str(), &parsed) == 1) return ntohl(parsed.s_addr) >> 24 == 127;
-  return host == "localhost" || host == "[::1]";
+  return address.starts_with("unix:") || address.starts_with("localhost:") || IsLoopback(address);
 }
 
 Result<std::string> ReadPem(const std::string& path) {

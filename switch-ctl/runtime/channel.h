@@ -1,8 +1,8 @@
 #pragma once
 
-// A gRPC connection to a switch. It is apart from proto/control/rpc.h because a switch is no member
-// of the cluster: it has its own certificate authority, and P4Runtime gives gRPC's status codes and
-// details meanings of its own. Calls block, and are safe on any thread.
+// A gRPC connection to a switch. It is apart from proto/control/rpc.h because P4Runtime gives
+// gRPC's status codes and details meanings of its own, and a switch takes no keepalive pings.
+// Calls block, and are safe on any thread.
 
 #include <cstdint>
 #include <functional>

@@ -25,7 +25,7 @@ switch_runtime_dep = declare_dependency(
     'reconciler.cc',
     p4runtime_pb,
     dependencies: [
-      base_dep,
+      wire_dep,
       protobuf_dep,
       dependency('absl_synchronization', include_type: 'system'),
       dependency('grpc++', include_type: 'system'),

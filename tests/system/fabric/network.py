@@ -52,6 +52,7 @@ class Host(Namespace):
         super().__init__(switch.namespace.command("unshare", "--net"))
         self.name, self.port, self.address = name, port, address
         self.mac = "02:00:" + socket.inet_aton(address).hex(":")
+        self.interfaces = ["eth0"]
         self._maker = self._line = None
         self._children = []
         ip(switch.namespace, f"link set far{port} netns {self.pid} name eth0")
@@ -194,6 +195,14 @@ class Switch(Server):
         for vip in vips:
             host.own(vip)
         return host
+
+    def add_cable_to(self, host):
+        """To another switch's host, which only receives on it. Returns the port."""
+        port = next(self._free_ports)
+        host.interfaces.append(name := f"eth{len(host.interfaces)}")
+        ip(self.namespace, f"link set far{port} netns {host.pid} name {name}")
+        ip(host, f"link set {name} address {host.mac} up")
+        return port
 
     def link(self, other):
         """Cables two switches together. Returns the port of this one, and of the other."""

@@ -62,9 +62,10 @@ class Tap:
         self._out = client.socket(socket.SOCK_DGRAM, family=socket.AF_PACKET)
         self._in = {}
         for server in servers:
-            raw = server.socket(socket.SOCK_RAW, family=socket.AF_PACKET)
-            raw.bind(("eth0", IPV4))
-            self._in[raw] = server
+            for interface in server.interfaces:
+                raw = server.socket(socket.SOCK_RAW, family=socket.AF_PACKET)
+                raw.bind((interface, IPV4))
+                self._in[raw] = server
 
     def send(self, flow, tunnel=gre, **outer):
         """Returns the packet's number."""
@@ -83,15 +84,19 @@ class Tap:
             if frame[-8 - len(MARK):-8] == MARK:
                 return int.from_bytes(frame[-8:], "big"), self._in[ready[0]], frame
 
-    def where(self, flows, tunnel=gre, **outer):
-        """The name of the server that each flow reaches. Every packet must arrive, once."""
-        names = []
+    def deliver(self, flows, tunnel=gre, **outer):
+        """The server and the frame of each flow's packet. Every one must arrive, once."""
+        results = []
         for start in range(0, len(flows), WINDOW):
             sent = [self.send(flow, tunnel, **outer) for flow in flows[start:start + WINDOW]]
-            arrived = {number: server for number, server, _ in (self.receive() for _ in sent)}
+            arrived = {number: rest for number, *rest in (self.receive() for _ in sent)}
             assert sorted(arrived) == sent
-            names += [arrived[number].name for number in sent]
-        return names
+            results += [arrived[number] for number in sent]
+        return results
+
+    def where(self, *arguments, **outer):
+        """The name of the server that each flow reaches."""
+        return [server.name for server, _ in self.deliver(*arguments, **outer)]
 
     def close(self):
         for each in (self._out, *self._in):

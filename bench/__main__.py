@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from bench import footprint, freshness, history, repair, restarts, restore, speed, stalls
+from bench import footprint, freshness, history, repair, restarts, restore, speed, stalls, switch
 from bench.cluster import PROTECTED, running_cluster
 from bench.process import BenchError, run
 from bench.report import Report
@@ -22,7 +22,7 @@ from bench.targets import BUILT_IN, CEPH
 # These share a cluster of three servers. The others make their own.
 SHARED = {"freshness": freshness.run_section, "stalls": stalls.run_section,
           "restarts": restarts.run_section, "history": history.run_section}
-SECTIONS = ["speed", *SHARED, "repair", "restore", "footprint"]
+SECTIONS = ["speed", *SHARED, "repair", "restore", "footprint", "switch"]
 MEDIA = [DISK, MEMORY]
 
 
@@ -149,6 +149,8 @@ def measure(settings: Settings, chosen: list[str], report: Report) -> None:
         restore.run_section(settings, report)
     if "footprint" in chosen:
         footprint.run_section(settings, report)
+    if "switch" in chosen:
+        switch.run_section(settings, report)
 
 
 def main() -> int:

@@ -60,6 +60,12 @@ def test_benchmark_measures_every_other_section(scratch):
             "footprint"} < set(results)
 
 
+def test_benchmark_programs_a_switch(scratch):
+    switch = smoke(scratch, "--only", "switch")["switch"]
+    assert switch["one_by_one"]["writes"] == switch["batched"]["updates"] == 2000
+    assert switch["batched"]["writes"] == 2 and switch["one_rule"]["updates"] == 1
+
+
 def test_ratios_are_of_medians_and_a_lapse_of_protection_misses(capsys):
     def rounds(target, workload, values, flaw=""):
         return [runs.Run(target, workload.name, value, value, value, value, value, 0, flaw)

@@ -223,6 +223,19 @@ void Agent::SendHeartbeat() {
   link_.Send(heartbeat);
 }
 
+const v1::VolumeRecord* Agent::FindInCatalog(VolumeId volume) const {
+  const auto record = std::ranges::find(catalog_.volumes(), volume.value, &v1::VolumeRecord::id);
+  return record == catalog_.volumes().end() ? nullptr : &*record;
+}
+
+bool Agent::HasLiveWriter(const v1::VolumeRecord& record) const {
+  if (!record.has_holder()) return false;
+  const v1::WriterHolder& holder = record.holder();
+  return holder.agent() == host_.name
+             ? host_.locks.IsAlive(holder.attachment())
+             : std::ranges::count(catalog_.live_agents(), holder.agent()) > 0;
+}
+
 void Agent::Release(const Lease& lease) { tasks_.Spawn(ReleaseWriter(lease)); }
 
 Task<> Agent::ReleaseWriter(Lease lease) {
@@ -295,8 +308,8 @@ Task<> Agent::ServeSync(VolumeId volume, SyncMode mode, Duration limit,
 Task<bool> Agent::AwaitFill(VolumeId volume, Duration limit) {
   const BootTime deadline = host_.reactor.Now() + std::clamp<Duration>(limit, {}, kSyncLimitMax);
   for (;;) {
-    const auto record = std::ranges::find(catalog_.volumes(), volume.value, &v1::VolumeRecord::id);
-    if (record != catalog_.volumes().end() && record->parent().filled()) co_return true;
+    const v1::VolumeRecord* record = FindInCatalog(volume);
+    if (record != nullptr && record->parent().filled()) co_return true;
     if (host_.reactor.Now() >= deadline) co_return false;
     co_await catalog_changed_.WaitFor(deadline - host_.reactor.Now());
   }

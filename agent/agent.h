@@ -33,6 +33,10 @@ class Agent {
   // Whether it is the volume's current one, as far as this agent has heard.
   bool Honours(const Lease& lease) const;
   void SendHeartbeat();
+  // Null if the catalog lacks it. Valid until the caller next waits.
+  const v1::VolumeRecord* FindInCatalog(VolumeId volume) const;
+  // As far as this agent can tell.
+  bool HasLiveWriter(const v1::VolumeRecord& record) const;
   // Gives a lease back in the background.
   void Release(const Lease& lease);
 

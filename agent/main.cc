@@ -36,11 +36,12 @@ void AddOptions(CLI::App& app, Flags& flags) {
   AddAddress(app, "--listen", flags.listen, "Where the other agents reach it; port 0 picks one");
   app.add_option("--name", flags.name,
                  "Unique in the cluster, and the same after a restart; by default the host's name");
-  AddUsers(app, "--allow-uid", flags.allowed_users, "Another user who may open volumes");
+  AddUsers(app, "--allow-uid", flags.allowed_users, "A user as whom libvirt runs guests");
   app.add_option("--dir", flags.ark_dir, "The folder with cluster.json, and for agent.sock")
       ->type_name("FOLDER")
       ->required();
-  app.add_option("--data", flags.data, "The folder for the spool and the writers' locks")
+  app.add_option("--data", flags.data,
+                 "The folder for the spool, the grants and the writers' locks")
       ->type_name("FOLDER")
       ->required();
   AddParsed(app, "--memory", flags.memory_bytes, ParseSize,
@@ -68,13 +69,14 @@ Status Serve(const Flags& flags) {
     ARK_TRY(WriteClusterConfig(flags.ark_dir, flags.managers));
   }
   ARK_ASSIGN(WriterLocks locks, WriterLocks::Open(flags.data + "/writers"));
+  ARK_ASSIGN(GrantTable grants, GrantTable::Open(flags.data, flags.allowed_users));
   ARK_ASSIGN(const auto reactor, EpollReactor::Create());
 
   Host host(*reactor, flags.name, flags.ark_dir, std::move(budget), std::move(locks));
   Agent agent(host, fmt::format("{} on {} ({})", std::filesystem::canonical(flags.data).string(),
                                 ThisHostName(), flags.listen.substr(0, flags.listen.rfind(':'))));
   ARK_TRY(agent.Listen(flags.listen));
-  const SocketServer server(host, agent, std::move(listener), flags.allowed_users);
+  const SocketServer server(host, agent, std::move(listener), std::move(grants));
   Log(LogLevel::kInfo, "agent '{}' is serving {}", flags.name, flags.ark_dir);
 
   bool terminated = false;

@@ -36,6 +36,8 @@ ark_agent = executable(
   'fill_crew.cc',
   'filler.cc',
   'catalog_requests.cc',
+  'gate.cc',
+  'grant_table.cc',
   'host.cc',
   'local_volume.cc',
   'main.cc',
@@ -43,6 +45,6 @@ ark_agent = executable(
   'socket_server.cc',
   'tickets.cc',
   'writer_locks.cc',
-  dependencies: [agent_messages_dep, chunk_client_dep, control_dep, daemon_dep, history_dep, protector_dep, restoring_dep, flags_dep],
+  dependencies: [agent_messages_dep, chunk_client_dep, claims_dep, control_dep, daemon_dep, grants_dep, history_dep, protector_dep, restoring_dep, flags_dep],
   install: true,
 )

@@ -1,6 +1,7 @@
 #include "agent/socket_server.h"
 
 #include <fmt/core.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -9,13 +10,26 @@
 #include "agent/catalog_requests.h"
 #include "agent/parents.h"
 #include "agent/tickets.h"
+#include "base/log.h"
+#include "proto/agent/peer.h"
 #include "proto/versions.h"
 
 namespace ark {
 namespace {
 
-constexpr std::size_t kRequestBytesMax = kRememberedChangesMax * sizeof(ByteRange);
+// A writer's list of changes, or a grant.
+constexpr std::size_t kBodyBytesMax = kRememberedChangesMax * sizeof(ByteRange);
+// No request of a grant's holder has more than a point's name.
+constexpr std::size_t kGranteeRequestBytesMax = kKiB;
 constexpr std::size_t kRequestsMax = 8;
+// Each volume that is written has one. The holders of grants together get half of them.
+constexpr rlim_t kConnectionsMax = 16384;
+// What the listener may take before the others get their turn.
+constexpr int kAcceptsPerTurn = 32;
+// A holder's connection that is idle, or writes a volume that it has lost, lasts this many reviews.
+// A grant that lapses for a moment, as when a disk is unplugged and plugged in, costs nothing.
+constexpr Duration kReviewInterval = 2s;
+constexpr int kStrikesMax = 4;
 // How long an open waits for a holder that may be on its way out, or that has been killed.
 constexpr Duration kHolderPatience = 500ms;
 constexpr Duration kDyingHolderPatience = 10s;
@@ -26,21 +40,29 @@ constexpr Duration kBulkCloseLimit = 30s;
 static_assert(kRingVersions.oldest == RingHeader::kVersion &&
               kRingVersions.newest == RingHeader::kVersion);
 
+// A quarter of the descriptors stays free for locks, stores and chunk servers.
+std::size_t ConnectionsMax() {
+  rlimit files{};
+  return getrlimit(RLIMIT_NOFILE, &files) == 0 ? std::min(files.rlim_cur / 4 * 3, kConnectionsMax)
+                                               : kConnectionsMax;
+}
+
 }  // namespace
 
 // One connection. It may become the writer of one volume, which its later requests then concern.
 class SocketServer::Session {
  public:
-  Session(SocketServer& server, Fd socket, const ucred& peer, bool allowed)
+  // A trusted peer has no allowance.
+  Session(SocketServer& server, Fd socket, SocketPeer peer, std::shared_ptr<Allowance> allowance)
       : server_(server),
         host_(server.host_),
         agent_(server.agent_),
-        peer_(peer),
-        allowed_(allowed),
+        peer_(std::move(peer)),
+        allowance_(std::move(allowance)),
         descriptor_(socket.get()),
         line_(host_.reactor),
         socket_(host_.reactor, std::move(socket),
-                {.body_bytes_max = allowed ? kRequestBytesMax : kBlockBytes,
+                {.body_bytes_max = peer_.trusted ? kBodyBytesMax : kGranteeRequestBytesMax,
                  .on_request = [this](const AgentHeader& request,
                                       std::string body) { OnRequest(request, std::move(body)); },
                  .on_closed = [this](bool by_peer) { OnClosed(by_peer); }}) {}
@@ -50,15 +72,27 @@ class SocketServer::Session {
   // To the peer, this is the agent's end. What it still sends is read.
   void HangUp() const { shutdown(descriptor_, SHUT_WR); }
 
+  void Review() {
+    if (peer_.trusted || socket_.closed()) return;
+    const bool sound = volume_ ? server_.gate_.MayWrite(peer_, written_) : requests_ > 0;
+    strikes_ = sound ? 0 : strikes_ + 1;
+    if (strikes_ < kStrikesMax) return;
+    // From here on it counts as dead, and so is fenced like any writer that died.
+    if (volume_ && volume_->IsWriter(socket_)) {
+      Log(LogLevel::kWarning, "dropping process {}, which may no longer write volume '{}'",
+          peer_.pid, written_);
+      volume_->Disconnect(socket_, false);
+      host_.locks.Remove(lease_.token);
+    }
+    shutdown(descriptor_, SHUT_RDWR);
+  }
+
  private:
   void OnRequest(const AgentHeader& request, std::string body) {
     if (request.op == AgentOp::kDoorbell) {
       if (volume_ && volume_->protector()) volume_->protector()->Doorbell();
-    } else if (!allowed_) {
-      socket_.Reply(request, Error(ErrorCode::kDenied,
-                                   fmt::format("user {} may not use this cluster's agent; start "
-                                               "ark-agent with --allow-uid {}",
-                                               peer_.uid, peer_.uid)));
+    } else if (!peer_.trusted && body.size() > kGranteeRequestBytesMax) {
+      socket_.Reply(request, Error(ErrorCode::kInvalid, "the request is too long"));
     } else if (requests_ >= kRequestsMax) {
       socket_.Reply(request, Error(ErrorCode::kBusy, "too many requests are waiting"));
     } else {
@@ -77,16 +111,29 @@ class SocketServer::Session {
   }
 
   Task<> Serve(AgentHeader request, std::string body) {
-    const std::size_t changes = request.op >= AgentOp::kActivate ? 1 : 0;
+    // Were a holder's request cancelled, its call to the manager would go on outside its allowance.
+    const std::size_t changes = request.op >= AgentOp::kActivate || allowance_ ? 1 : 0;
     ++requests_;
     changing_ += changes;
     Turnstile::Turn turn(line_);
     co_await turn.Wait();
-    Result<AgentMessage> reply = co_await Answer(request.op, body);
+    Result<AgentMessage> reply = co_await AnswerInTurn(request.op, body);
     socket_.Reply(request, std::move(reply));
     --requests_;
     changing_ -= changes;
     if (finished()) server_.sweep_.Schedule();
+  }
+
+  Task<Result<AgentMessage>> AnswerInTurn(AgentOp op, std::string_view body) {
+    std::optional<Turnstile::Turn> turn;
+    if (allowance_) {
+      const Duration delay = allowance_->Book(op);
+      if (delay > Duration()) co_await host_.reactor.Sleep(delay);
+      co_await turn.emplace(allowance_->Lane()).Wait();
+      if (socket_.unsent() > 0) co_return Error(ErrorCode::kBusy, "earlier replies are unread");
+    }
+    const Gate::Answerer answer = std::bind_front(&Session::Answer, this);
+    co_return co_await server_.gate_.Guard(peer_, written_, op, body, answer);
   }
 
   Task<Result<AgentMessage>> Answer(AgentOp op, std::string_view body) {
@@ -203,6 +250,8 @@ class SocketServer::Session {
     }
     if (socket_.closed()) co_return Error(ErrorCode::kUnavailable, "the writer has gone");
     volume_ = volume;
+    written_ = record.name();
+    socket_.AllowBodies(kBodyBytesMax);
     lease_ = lease;
     bulk_ = request.head.bulk != 0;
     volume->Connect(socket_, lease, bulk_);
@@ -286,15 +335,18 @@ class SocketServer::Session {
     host_.locks.Remove(lease_.token);
     if (finished) agent_.Release(lease_);
     volume_.reset();
+    written_.clear();
   }
 
   SocketServer& server_;
   Host& host_;
   Agent& agent_;
-  ucred peer_;
-  bool allowed_;
+  SocketPeer peer_;
+  std::shared_ptr<Allowance> allowance_;
+  int strikes_ = 0;
   int descriptor_;  // The socket's.
   std::shared_ptr<LocalVolume> volume_;
+  std::string written_;  // Its name when it was activated, which a revert gives to another.
   Lease lease_;
   bool bulk_ = false;
   std::size_t requests_ = 0;
@@ -304,17 +356,16 @@ class SocketServer::Session {
   TaskScope tasks_;
 };
 
-SocketServer::SocketServer(Host& host, Agent& agent, Fd listener, std::vector<uid_t> allowed_users)
+SocketServer::SocketServer(Host& host, Agent& agent, Fd listener, GrantTable grants)
     : host_(host),
       agent_(agent),
       listener_(std::move(listener)),
-      allowed_users_(std::move(allowed_users)),
+      gate_(host, agent, std::move(grants)),
       sweep_(host.reactor,
              [this] { sessions_.remove_if([](const Session& one) { return one.finished(); }); }),
       retry_(host.reactor, [this] { Accept(); }),
+      review_(host.reactor, [this] { Review(); }),
       watch_(host.reactor, listener_.get(), [this](std::uint32_t) { Accept(); }) {
-  allowed_users_.push_back(0);
-  allowed_users_.push_back(geteuid());
   agent_.OnDismissal([this] { Dismiss(); });
 }
 
@@ -330,17 +381,61 @@ void SocketServer::Dismiss() {
 
 void SocketServer::Accept() {
   if (dismissed_) return;
-  for (;;) {
+  for (int accepts = 0; accepts < kAcceptsPerTurn; ++accepts) {
     Fd accepted(accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
-    if (!accepted.valid()) break;
-    ucred peer{};
-    socklen_t length = sizeof peer;
-    if (getsockopt(accepted.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) != 0) continue;
-    sessions_.emplace_back(*this, std::move(accepted), peer,
-                           std::ranges::count(allowed_users_, peer.uid) > 0);
+    if (!accepted.valid()) {
+      // Out of descriptors, most likely. The callers still waiting will cause no new edge.
+      if (errno != EAGAIN) retry_.Start(50ms);
+      return;
+    }
+    if (const Status admitted = Admit(accepted); !admitted) {
+      gate_.NoteRefusal(admitted.error());
+      RefuseConnection(std::move(accepted), admitted.error());
+    }
   }
-  // Out of descriptors, most likely. The callers still waiting will cause no new edge.
-  if (errno != EAGAIN) retry_.Start(50ms);
+  retry_.Start(Duration(1));
+}
+
+Status SocketServer::Admit(Fd& connection) {
+  ucred credentials{};
+  socklen_t length = sizeof credentials;
+  if (getsockopt(connection.get(), SOL_SOCKET, SO_PEERCRED, &credentials, &length) != 0) {
+    return Error::FromErrno(errno, "the agent cannot tell who has connected");
+  }
+  ARK_ASSIGN(SocketPeer peer, gate_.grants().Identify(credentials.uid, credentials.pid));
+  const auto refuse = [](std::string_view who, std::size_t most) {
+    return Error(ErrorCode::kBusy,
+                 fmt::format("{} may have at most {} connections to the agent", who, most));
+  };
+  const std::size_t most = ConnectionsMax();
+  if (sessions_.size() >= most) return refuse("this host's programs", most);
+  std::shared_ptr<Allowance> allowance;
+  if (const std::optional<Grant> grant = peer.trusted ? std::nullopt : gate_.grants().Find(peer)) {
+    if (grant->kind != Grant::Kind::kUser && PeerHasEnded(connection.get())) {
+      return Error(ErrorCode::kDenied, fmt::format("process {} has ended", peer.pid));
+    }
+    std::size_t all = 0;
+    for (const auto& [holder, each] : allowances_) all += each.use_count() - 1;
+    if (all >= most / 2) return refuse("the holders of grants", most / 2);
+    std::shared_ptr<Allowance>& own = allowances_[grant->Describe()];
+    if (!own) own = std::make_shared<Allowance>(host_.reactor);
+    own->SetDisks(grant->disks.size());
+    if (std::cmp_greater(own.use_count(), own->connections_max())) {
+      return refuse(grant->Describe(), own->connections_max());
+    }
+    allowance = own;
+    if (!review_.running()) review_.Start(kReviewInterval);
+  }
+  sessions_.emplace_back(*this, std::move(connection), std::move(peer), std::move(allowance));
+  return {};
+}
+
+void SocketServer::Review() {
+  for (Session& session : sessions_) session.Review();
+  std::erase_if(allowances_, [](const auto& entry) {
+    return entry.second.use_count() == 1 && entry.second->rested();
+  });
+  if (!allowances_.empty()) review_.Start(kReviewInterval);
 }
 
 }  // namespace ark

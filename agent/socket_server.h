@@ -1,19 +1,20 @@
 #pragma once
 
-#include <sys/types.h>
-
 #include <list>
-#include <vector>
+#include <map>
+#include <memory>
+#include <string>
 
 #include "agent/agent.h"
+#include "agent/allowance.h"
+#include "agent/gate.h"
 
 namespace ark {
 
 // Answers libark and the commands on the agent's socket.
 class SocketServer {
  public:
-  // Root and the agent's own user are always allowed.
-  SocketServer(Host& host, Agent& agent, Fd listener, std::vector<uid_t> allowed_users);
+  SocketServer(Host& host, Agent& agent, Fd listener, GrantTable grants);
   SocketServer(const SocketServer&) = delete;
   SocketServer& operator=(const SocketServer&) = delete;
   ~SocketServer();
@@ -22,15 +23,21 @@ class SocketServer {
   class Session;
   void Dismiss();
   void Accept();
+  // Moves from `connection` if it succeeds.
+  Status Admit(Fd& connection);
+  void Review();
 
   Host& host_;
   Agent& agent_;
   Fd listener_;
-  std::vector<uid_t> allowed_users_;
+  Gate gate_;
+  // By holder. Each of its sessions has a reference.
+  std::map<std::string, std::shared_ptr<Allowance>> allowances_;
   std::list<Session> sessions_;
   bool dismissed_ = false;
   Deferred sweep_;
   Timer retry_;
+  Timer review_;
   Watch watch_;
 };
 

@@ -26,6 +26,7 @@ cli_frame_dep = declare_dependency(
 
 # Command families register themselves, so they are linked as objects and not from a library.
 cli_sources = files(
+  'grants.cc',
   'images.cc',
   'local/exec.cc',
   'local/gateway.cc',
@@ -39,7 +40,7 @@ cli_sources = files(
   'top.cc',
   'volumes.cc',
 )
-cli_needs = [agent_messages_dep, claims_dep, cli_frame_dep, client_dep, tuning_dep]
+cli_needs = [agent_messages_dep, claims_dep, cli_frame_dep, client_dep, grants_dep, tuning_dep]
 subdir('history')
 subdir('libvirt')
 subdir('operations')

@@ -19,15 +19,6 @@ constexpr std::string_view kExportPrefix = "ark/";
 // Leaves room for ".libvirt", a disk's target or a time.
 constexpr std::size_t kStemBytesMax = 100;
 
-std::optional<ArkDisk> AsArkDisk(const Element& disk) {
-  const std::string name = disk.Text("source[@protocol='nbd']/@name");
-  const fs::path socket = disk.Text("source/host[@transport='unix']/@socket");
-  if (!name.starts_with(kExportPrefix) || socket.filename() != kNbdSocketName) return std::nullopt;
-  return ArkDisk{disk, disk.Text("target/@dev"), name.substr(kExportPrefix.size()),
-                 socket.parent_path(),
-                 !disk.First("readonly") && name.find('@') == std::string::npos};
-}
-
 std::string Tame(const std::string& text) {
   std::string tame = text.substr(0, kStemBytesMax - 10);
   std::ranges::replace_if(tame, [](char c) { return !g_ascii_isalnum(c) && c != '-'; }, '_');
@@ -69,6 +60,15 @@ void GiveOwnEndpoints(const Element& devices, const std::string& name) {
 }
 
 }  // namespace
+
+std::optional<ArkDisk> AsArkDisk(const Element& disk) {
+  const std::string name = disk.Text("source[@protocol='nbd']/@name");
+  const fs::path socket = disk.Text("source/host[@transport='unix']/@socket");
+  if (!name.starts_with(kExportPrefix) || socket.filename() != kNbdSocketName) return std::nullopt;
+  return ArkDisk{disk, disk.Text("target/@dev"), name.substr(kExportPrefix.size()),
+                 socket.parent_path(),
+                 !disk.First("readonly") && name.find('@') == std::string::npos};
+}
 
 std::vector<ArkDisk> ArkDisksOf(const Element& domain) {
   std::vector<ArkDisk> disks;

@@ -2,6 +2,7 @@
 
 // Ark's disks in libvirt's domain XML, and the names that Ark derives from libvirt's.
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,6 +18,8 @@ struct ArkDisk {
   bool writable = false;
 };
 
+// If its <source> is an export of a gateway's socket. Also for a <backingStore> or a <mirror>.
+std::optional<ArkDisk> AsArkDisk(const Element& disk);
 // The disks that name an export of a gateway's socket.
 std::vector<ArkDisk> ArkDisksOf(const Element& domain);
 // The writable ones of one cluster: those that make up the guest's history.

@@ -5,10 +5,12 @@
 
 #include <algorithm>
 #include <thread>
+#include <tuple>
 
 #include "base/log.h"
 #include "base/text/quantities.h"
 #include "libvirt-hooks/domain_xml.h"
+#include "libvirt-hooks/grants.h"
 #include "libvirt-hooks/state.h"
 
 namespace ark::virt {
@@ -78,6 +80,15 @@ Status RunHook(const std::string& ark_dir, const std::string& operation, const s
   ARK_ASSIGN(const Element domain, Element::Parse(xml, "domain"));
   std::vector<ArkDisk> disks = ArkDisksOf(domain);
   std::erase_if(disks, [&](const ArkDisk& disk) { return !SameFolder(disk.ark_dir, ark_dir); });
+  if (operation == "start") {
+    // A guest without Ark disks starts whatever becomes of Ark, and the listener makes up for it.
+    const Status granted = GrantDisks(ark_dir, domain);
+    if (!granted && !disks.empty()) {
+      return granted.error().While("cannot grant the domain its disks");
+    }
+  }
+  // The grant ends with its process in any case.
+  if (operation == "release") std::ignore = WithdrawDisks(ark_dir, domain);
   if (disks.empty()) return {};
   const std::string mark = IncomingMark(ark_dir, domain);
   const bool incoming = access(mark.c_str(), F_OK) == 0;

@@ -9,6 +9,8 @@
 #include <thread>
 
 #include "base/log.h"
+#include "base/text/quantities.h"
+#include "libvirt-hooks/grants.h"
 #include "libvirt-hooks/keeper.h"
 
 namespace ark::virt {
@@ -107,6 +109,7 @@ class Listener {
          {std::pair(VIR_DOMAIN_EVENT_ID_LIFECYCLE, Ringer<int, int>()),
           std::pair(VIR_DOMAIN_EVENT_ID_DEVICE_ADDED, Ringer<const char*>()),
           std::pair(VIR_DOMAIN_EVENT_ID_DEVICE_REMOVED, Ringer<const char*>()),
+          std::pair(VIR_DOMAIN_EVENT_ID_TRAY_CHANGE, Ringer<const char*, int>()),
           std::pair(VIR_DOMAIN_EVENT_ID_JOB_COMPLETED, Ringer<virTypedParameter*, int>())}) {
       // Without events, the rounds do the same work a little later.
       subscriptions.push_back(virConnectDomainEventRegisterAny(connection.get(), nullptr, event,
@@ -140,10 +143,32 @@ class Listener {
       const bool over = !running.contains(minder->first) && minder->second.IsIdle();
       minder = over ? minders_.erase(minder) : std::next(minder);
     }
+    RenewGrants(running);
     return {};
   }
 
+  // Not left to the minders, which may wait for the stores while a plugged disk waits for this.
+  void RenewGrants(const std::map<std::string, Domain>& running) {
+    std::string failure;
+    for (const auto& [key, domain] : running) {
+      const Result<std::string> xml = Taken(virDomainGetXMLDesc(domain.get(), 0), "reading XML");
+      if (!xml) continue;
+      const Result<Element> definition = Element::Parse(*xml, "domain");
+      // One that has stopped meanwhile has no id.
+      if (!definition || !definition->First("@id")) continue;
+      const Status granted = GrantDisks(ark_dir_, *definition);
+      if (granted) continue;
+      failure = fmt::format("cannot grant domain {} its disks: {}", Quote(definition->Text("name")),
+                            granted.error().message());
+      if (granted.Is(ErrorCode::kTimedOut)) break;
+    }
+    if (std::exchange(grant_failure_, failure) != failure && !failure.empty()) {
+      Log(LogLevel::kWarning, "{}", failure);
+    }
+  }
+
   std::string ark_dir_;
+  std::string grant_failure_;
   Pins pins_;
   Bell bell_;
   std::map<std::string, Minder> minders_;

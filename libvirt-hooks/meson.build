@@ -1,6 +1,7 @@
 libvirt_hooks_needs = [
   agent_control_dep,
   control_dep,
+  grants_dep,
   history_dep,
   libark_dep,
   text_dep,
@@ -15,6 +16,7 @@ libvirt_hooks_dep = declare_dependency(
     'libvirt-hooks',
     'cluster.cc',
     'domain_xml.cc',
+    'grants.cc',
     'hook.cc',
     'hypervisor.cc',
     'keeper.cc',

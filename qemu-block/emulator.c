@@ -25,6 +25,7 @@ int main(int argc, char** argv) {
     setenv("LD_LIBRARY_PATH", folder, 1);
     setenv("LD_PRELOAD", "ark-qemu.so", 1);
   }
+  setenv("ARK_UNTRACEABLE", "1", 1);
   static char qemu[] = ARK_QEMU_PROGRAM;
   argv[0] = qemu;
   execvp(qemu, argv);

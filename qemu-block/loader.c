@@ -9,7 +9,9 @@
 #include <link.h>
 #include <stdbool.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
 
 // Every QEMU program exports this.
 extern void register_module_init(void (*init)(void), int type) __attribute__((weak));
@@ -32,6 +34,10 @@ static int find_banner(struct dl_phdr_info* program, size_t size, void* found) {
 
 __attribute__((constructor)) static void load_driver(void) {
   if (register_module_init == NULL) return;
+  // libvirt's guests share a user, and could otherwise read each other's memory and descriptors.
+  // Each exec undoes this, so the emulator cannot do it.
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): the program has not started.
+  if (getenv("ARK_UNTRACEABLE") != NULL) prctl(PR_SET_DUMPABLE, 0);
   bool matches = false;
   dl_iterate_phdr(find_banner, &matches);
   if (!matches) {

@@ -142,15 +142,16 @@ Daemon Gateway(const std::string& ark_dir, const Layout& layout) {
   const std::string socket = NbdSocketPath(ark_dir);
   // A socket's address has room for 107 bytes, and a daemon's working folder is run/.
   const std::string address = socket.size() < 108 ? socket : NbdSocketPath("/proc/self/cwd/..");
-  Daemon daemon{ark_dir,
-                HostPrefix(layout) + "nbd",
-                "nbd",
-                socket,
-                "nbdkit",
-                {"--foreground", "--log=stderr", "--unix", address, "--filter=blocksize",
-                 FindPreload("ark-nbdkit.so").value_or("ark-nbdkit.so"), "dir=" + ark_dir,
-                 "socket=" + socket, "minblock=512", "maxdata=32M"},
-                {socket}};
+  Daemon daemon{
+      ark_dir,
+      HostPrefix(layout) + "nbd",
+      "nbd",
+      socket,
+      "nbdkit",
+      {"--foreground", "--log=stderr", "--unix", address, "--filter=blocksize-policy",
+       "--filter=blocksize", FindPreload("ark-nbdkit.so").value_or("ark-nbdkit.so"),
+       "dir=" + ark_dir, "socket=" + socket, "minblock=512", "maxdata=32M", "blocksize-maximum=4M"},
+      {socket}};
   for (const std::uint64_t uid : layout.allowed_uids) {
     daemon.arguments.push_back(fmt::format("allow-uid={}", uid));
   }

@@ -68,7 +68,7 @@ int main(int argc, char** argv) {
   app.add_option("--dir", ark_dir, "The folder with agent.sock, and for nbd.sock")
       ->type_name("FOLDER")
       ->required();
-  ark::AddUsers(app, "--allow-uid", users, "Another user who may open volumes");
+  ark::AddUsers(app, "--allow-uid", users, "A user as whom libvirt runs guests");
   ark::MetricsOptions metrics;
   ark::AddMetricsFlags(app, metrics);
   if (const auto status = ark::ParseDaemonFlags(app, argc, argv)) return *status;

@@ -9,6 +9,7 @@
 #include "base/text/names.h"
 #include "base/text/quantities.h"
 #include "base/turnstile.h"
+#include "client/attach/awaited.h"
 #include "client/attach/throttle.h"
 #include "client/attach/writer.h"
 #include "client/create_client.h"
@@ -204,6 +205,21 @@ class AgentClient final : public Client {
     // Here rather than in the agent, so that a time of day is in the caller's zone.
     const TimeContext context = TimeContext::Current();
     ARK_CO_ASSIGN(const PointName point, ParsePoint(name, context));
+    const VolumeOpener open = [this, name, point](OpenOptions how) {
+      return OpenGranted(name, point, how);
+    };
+    Result<std::unique_ptr<Volume>> volume = co_await open(options);
+    if (!volume.Is(ErrorCode::kDenied)) co_return volume;
+    const std::uint64_t writing = options.activate ? 1 : 0;
+    const Result<std::string> reply =
+        co_await Ask(AgentOp::kPreview, EncodeBody(writing, FormatPoint(point)));
+    if (!reply) co_return reply.Is(ErrorCode::kDenied) ? reply.error() : volume.error();
+    ARK_CO_ASSIGN(const auto preview, DecodeBody<Preview>(*reply));
+    co_return AwaitGrant(shared_.reactor, preview.head, options, volume.error(), open);
+  }
+
+  Task<Result<std::unique_ptr<Volume>>> OpenGranted(std::string name, PointName point,
+                                                    OpenOptions options) {
     std::unique_ptr<Volume> volume;
     if (point.kind == PointName::Kind::kLive) {
       ARK_CO_ASSIGN(const std::string reply, co_await Ask(AgentOp::kOpen, point.volume));

@@ -6,5 +6,5 @@ tee_dep = declare_dependency(
 attach_needs = [chunk_client_dep, point_dep, restoring_dep, tee_dep, text_dep]
 client_dep = declare_dependency(
   dependencies: attach_needs,
-  link_with: static_library('attach', 'client.cc', 'restored.cc', 'writer.cc', dependencies: attach_needs),
+  link_with: static_library('attach', 'awaited.cc', 'client.cc', 'restored.cc', 'writer.cc', dependencies: attach_needs),
 )

@@ -44,17 +44,13 @@ Result<NbdClient> Identify(pid_t pid) {
                    std::move(program)};
 }
 
-// In doubt it lives.
-bool HasEnded(const NbdClient& client) {
-  const Result<NbdClient> now = Identify(client.pid);
-  return now ? now->birth != client.birth : now.Is(ErrorCode::kNotFound);
+std::string FolderOf(const std::string& ark_dir, std::string_view within) {
+  return fmt::format("{}/{}", ark_dir, within);
 }
 
-std::string FolderOf(const std::string& ark_dir) { return ark_dir + "/nbd"; }
-
-std::string PathOf(const std::string& ark_dir, const NbdClaim& claim) {
+std::string PathOf(const std::string& ark_dir, const NbdClaim& claim, std::string_view within) {
   if (!claim.path.empty()) return claim.path;
-  return fmt::format("{}/{}@{}.{}", FolderOf(ark_dir), claim.volume, claim.client.pid,
+  return fmt::format("{}/{}@{}.{}", FolderOf(ark_dir, within), claim.volume, claim.client.pid,
                      claim.client.birth);
 }
 
@@ -87,16 +83,22 @@ bool NbdClient::IsDirect() const {
          program == "fio";
 }
 
+bool NbdClient::HasEnded() const {
+  const Result<NbdClient> now = Identify(pid);
+  return now ? now->birth != birth : now.Is(ErrorCode::kNotFound);
+}
+
 std::string NbdClient::Describe() const {
   return program.empty() ? "an unknown client" : fmt::format("{} (pid {})", program, pid);
 }
 
-Result<std::vector<NbdClaim>> ListClaims(const std::string& ark_dir, const std::string& volume) {
+Result<std::vector<NbdClaim>> ListClaims(const std::string& ark_dir, const std::string& volume,
+                                         std::string_view within) {
   namespace fs = std::filesystem;
   std::vector<NbdClaim> claims;
   std::error_code error;
-  for (fs::directory_iterator file(FolderOf(ark_dir), error); file != fs::directory_iterator();
-       file.increment(error)) {
+  for (fs::directory_iterator file(FolderOf(ark_dir, within), error);
+       file != fs::directory_iterator(); file.increment(error)) {
     const std::string name = file->path().filename();
     const std::size_t at = name.find('@');
     if (at == std::string::npos || (!volume.empty() && name.substr(0, at) != volume)) continue;
@@ -106,21 +108,21 @@ Result<std::vector<NbdClaim>> ListClaims(const std::string& ark_dir, const std::
     NbdClaim claim = Decode(*text);
     claim.volume = name.substr(0, at);
     claim.path = file->path();
-    if (claim.client.IsDirect() && HasEnded(claim.client)) {
+    if (claim.client.IsDirect() && claim.client.HasEnded()) {
       unlink(claim.path.c_str());
     } else {
       claims.push_back(std::move(claim));
     }
   }
   if (error && error.value() != ENOENT) {
-    return Error::FromErrno(error.value(), "cannot read " + FolderOf(ark_dir));
+    return Error::FromErrno(error.value(), "cannot read " + FolderOf(ark_dir, within));
   }
   return claims;
 }
 
-Status SaveClaim(const std::string& ark_dir, const NbdClaim& claim) {
-  const std::string folder = FolderOf(ark_dir);
-  const std::string path = PathOf(ark_dir, claim);
+Status SaveClaim(const std::string& ark_dir, const NbdClaim& claim, std::string_view within) {
+  const std::string folder = FolderOf(ark_dir, within);
+  const std::string path = PathOf(ark_dir, claim, within);
   const std::string draft = fmt::format("{}/.draft-{}", folder, getpid());
   const std::string text = fmt::format("{}{:016x}\n{}\n{}\n{}\n", kHead, claim.tenure,
                                        claim.client.pid, claim.client.birth, claim.client.program);
@@ -141,8 +143,8 @@ Status SaveClaim(const std::string& ark_dir, const NbdClaim& claim) {
 }
 
 // Not durably: a claim that a power cut brings back can only refuse a write.
-Status RemoveClaim(const std::string& ark_dir, const NbdClaim& claim) {
-  const std::string path = PathOf(ark_dir, claim);
+Status RemoveClaim(const std::string& ark_dir, const NbdClaim& claim, std::string_view within) {
+  const std::string path = PathOf(ark_dir, claim, within);
   if (unlink(path.c_str()) == 0 || errno == ENOENT) return {};
   return Error::FromErrno(errno, "cannot remove " + path);
 }

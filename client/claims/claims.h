@@ -10,6 +10,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/result.h"
@@ -24,6 +25,8 @@ struct NbdClient {
   bool IsGuest() const;
   // Known to speak for itself. Any other may be a tunnel, which comes back as another process.
   bool IsDirect() const;
+  // In doubt it lives.
+  bool HasEnded() const;
   // "qemu-io (pid 1234)".
   std::string Describe() const;
 
@@ -42,10 +45,16 @@ struct NbdClaim {
   std::string path{};        // Set by ListClaims().
 };
 
+// The claims are in this folder within `ark_dir`. Another frontend has another.
+inline constexpr std::string_view kGatewayClaims = "nbd";
+
 // Those of one volume, or of all if it is empty. Removes those whose client cannot come back.
-Result<std::vector<NbdClaim>> ListClaims(const std::string& ark_dir, const std::string& volume);
+Result<std::vector<NbdClaim>> ListClaims(const std::string& ark_dir, const std::string& volume,
+                                         std::string_view within = kGatewayClaims);
 // Atomically and durably. A client has one claim on a volume.
-Status SaveClaim(const std::string& ark_dir, const NbdClaim& claim);
-Status RemoveClaim(const std::string& ark_dir, const NbdClaim& claim);
+Status SaveClaim(const std::string& ark_dir, const NbdClaim& claim,
+                 std::string_view within = kGatewayClaims);
+Status RemoveClaim(const std::string& ark_dir, const NbdClaim& claim,
+                   std::string_view within = kGatewayClaims);
 
 }  // namespace ark

@@ -15,18 +15,22 @@
 #include <atomic>
 #include <csignal>
 #include <cstdlib>
+#include <ctime>
 #include <optional>
 #include <vector>
 
 #include "base/metrics/metrics.h"
 #include "base/text/names.h"
+#include "frontends/nbdkit/door.h"
 #include "frontends/nbdkit/writers.h"
+#include "proto/agent/preview.h"
 
 namespace ark::gateway {
 namespace {
 
 constexpr std::string_view kPrefix = "ark/";
-// As in the QEMU driver: copies stay small next to the history's ring.
+// As in the QEMU driver: copies stay small next to the history's ring. Clients are told that it is
+// their limit too, and those that need a grant are held to it.
 constexpr std::uint32_t kTransferBytesMax = 4 << 20;
 // Volumes share this many clients: enough to use several cores, and few enough that a volume costs
 // no connection to a chunk server.
@@ -39,11 +43,13 @@ struct Gateway {
   std::string socket;
   std::string name = "nbd";
   MetricsOptions metrics;
-  std::vector<std::int64_t> allowed_users{0, geteuid()};
+  std::vector<std::int64_t> allowed_users;
+  std::optional<Door> door;
   std::optional<Writers> writers;
   std::vector<std::shared_ptr<Hub>> hubs;
   sem_t signalled{};
   std::atomic<bool> stopping = false;
+  std::atomic<std::time_t> last_refusal = 0;
 };
 
 // Never destroyed: nbdkit's threads may outlive main().
@@ -52,12 +58,23 @@ Gateway& TheGateway() {
   return gateway;
 }
 
+// nbdkit tells a plugin nothing when a handshake is broken off. But each connection has a thread of
+// its own, which ends with it and runs all of its callbacks except the requests.
+std::shared_ptr<Door::Pass>& ThisThreadsPass() {
+  thread_local std::shared_ptr<Door::Pass> pass;
+  return pass;
+}
+
 struct Connection {
   std::string name;
   bool is_point = false;
+  bool is_fixed = false;
+  bool writable = false;
+  std::uint64_t size = 0;
   NbdClient client;
-  std::shared_ptr<Disk> own;
+  std::shared_ptr<Door::Pass> pass;
   std::mutex mutex;
+  std::shared_ptr<Disk> own;          // From when it has been granted.
   std::optional<Writers::Seat> seat;  // From its first write on.
 };
 
@@ -69,7 +86,8 @@ int Answer(std::string_view name, const Status& outcome) {
   // A client repeats a request whose connection breaks, but not one that has failed.
   TheGateway().stopping.wait(true);
   nbdkit_error("%s: %s", std::string(name).c_str(), outcome.error().message().c_str());
-  const bool refused = outcome.Is(ErrorCode::kBusy) || outcome.Is(ErrorCode::kFenced);
+  const bool refused = outcome.Is(ErrorCode::kBusy) || outcome.Is(ErrorCode::kFenced) ||
+                       outcome.Is(ErrorCode::kDenied);
   nbdkit_set_error(outcome.Is(ErrorCode::kNoSpace) ? ENOSPC : (refused ? EPERM : EIO));
   return -1;
 }
@@ -121,7 +139,8 @@ void TakeOverSignals() {
   }).detach();
 }
 
-// The socket listens by now. Like the agent's, it admits by the peer's uid and not by its mode.
+// The socket listens by now. Like the agent's, it admits by the peer's identity and not by its
+// mode.
 int BecomeDaemon() {
   Gateway& gateway = TheGateway();
   rlimit files{};
@@ -130,6 +149,7 @@ int BecomeDaemon() {
     setrlimit(RLIMIT_NOFILE, &files);
   }
   gateway.writers.emplace(gateway.ark_dir);
+  gateway.door.emplace(gateway.ark_dir, gateway.allowed_users);
   gateway.hubs.resize(files.rlim_cur > kFewDescriptors ? kHubs : 1);
   for (std::shared_ptr<Hub>& hub : gateway.hubs) {
     Result<std::shared_ptr<Hub>> created = Hub::Create(gateway.ark_dir);
@@ -148,10 +168,20 @@ int BecomeDaemon() {
 }
 
 int Admit(int /*readonly*/) {
-  if (TheGateway().socket.empty()) return 0;
-  const std::int64_t user = nbdkit_peer_uid();
-  if (std::ranges::count(TheGateway().allowed_users, user) > 0) return 0;
-  nbdkit_error("user %ld may not use this gateway; see 'ark libvirt setup --user'", user);
+  Gateway& gateway = TheGateway();
+  // Whoever runs nbdkit by hand decides who reaches it.
+  const bool open = gateway.socket.empty();
+  const std::int64_t user = open ? 0 : nbdkit_peer_uid();
+  const std::int64_t pid = open ? 0 : nbdkit_peer_pid();
+  if (user < 0 || pid < 0) return -1;
+  auto pass = gateway.door->Admit(static_cast<uid_t>(user), static_cast<pid_t>(pid));
+  if (pass) {
+    ThisThreadsPass() = std::move(*pass);
+    return 0;
+  }
+  // Anybody can connect, and must not fill the disk by that.
+  const std::time_t now = std::time(nullptr);
+  if (gateway.last_refusal.exchange(now) != now) nbdkit_error("%s", pass.error().message().c_str());
   return -1;
 }
 
@@ -168,26 +198,41 @@ int ListExports(int /*readonly*/, int /*is_tls*/, nbdkit_exports* exports) {
   } while (count > entries.size());
   entries.resize(count);
   for (const ark_entry& entry : entries) {
+    if (!ThisThreadsPass()->MayList(&entry.name[0])) continue;
     const std::string name = std::string(kPrefix) + &entry.name[0];
     if (nbdkit_add_export(exports, name.c_str(), nullptr) < 0) return -1;
   }
   return 0;
 }
 
-Status Connect(Connection& connection, std::string_view name) {
-  if (!name.starts_with(kPrefix)) {
-    return Error(ErrorCode::kNotFound, "an export's name is ark/VOLUME or ark/VOLUME@WHEN");
-  }
-  connection.name = name.substr(kPrefix.size());
-  connection.is_point = name.find('@') != std::string_view::npos;
-  connection.client = NbdClient::Of(static_cast<pid_t>(nbdkit_peer_pid()));
+Status OpenOwn(Connection& connection) {
   const auto& hubs = TheGateway().hubs;
-  std::shared_ptr<Hub> hub = hubs[std::hash<std::string_view>()(name) % hubs.size()];
+  std::shared_ptr<Hub> hub = hubs[std::hash<std::string>()(connection.name) % hubs.size()];
   // A point has no connections to share, and its reads should not delay a guest's.
   if (connection.is_point) {
     ARK_ASSIGN(hub, Hub::Create(TheGateway().ark_dir));
   }
   ARK_ASSIGN(connection.own, Disk::Open(std::move(hub), connection.name));
+  return {};
+}
+
+Status Connect(Connection& connection, std::string_view name) {
+  if (!name.starts_with(kPrefix)) {
+    return Error(ErrorCode::kNotFound, "an export's name is ark/VOLUME or ark/VOLUME@WHEN");
+  }
+  name.remove_prefix(kPrefix.size());
+  ARK_ASSIGN(const PointName point, ParsePoint(name, TimeContext::Current()));
+  // What is opened must be the instant that is checked.
+  connection.name = FormatPoint(point);
+  connection.is_point = point.kind != PointName::Kind::kLive;
+  connection.is_fixed = IsFixedName(name);
+  connection.client = NbdClient::Of(static_cast<pid_t>(nbdkit_peer_pid()));
+  connection.pass = ThisThreadsPass();
+  ARK_ASSIGN(connection.writable, connection.pass->Open(point));
+  ARK_TRY(OpenOwn(connection));
+  connection.size = connection.own->size();
+  // The name may be another volume's by the time that it is granted.
+  if (connection.pass->awaits_grant()) connection.own.reset();
   return {};
 }
 
@@ -203,38 +248,51 @@ void Close(void* handle) {
   if (connection->seat) TheGateway().writers->Leave(*connection->seat);
 }
 
-std::int64_t Size(void* handle) {
-  return static_cast<std::int64_t>(ConnectionOf(handle).own->size());
-}
+std::int64_t Size(void* handle) { return static_cast<std::int64_t>(ConnectionOf(handle).size); }
 
-int CanWrite(void* handle) { return ConnectionOf(handle).is_point ? 0 : 1; }
+int CanWrite(void* handle) { return ConnectionOf(handle).writable ? 1 : 0; }
 
 // Each connection resolves WHEN for itself, so they agree only if it means the same at any time.
-int CanMultiConnect(void* handle) {
-  const std::string& name = ConnectionOf(handle).name;
-  const WallTime now = SystemClock().WallNow();
-  const auto today = ParsePoint(name, {.now = now});
-  const auto later = ParsePoint(name, {.now = now + std::chrono::days(2)});
-  return today && later && *today == *later && today->kind != PointName::Kind::kLatest ? 1 : 0;
+int CanMultiConnect(void* handle) { return ConnectionOf(handle).is_fixed ? 1 : 0; }
+
+// Returns with the connection's mutex held, and its own disk open.
+Result<std::unique_lock<std::mutex>> Enter(Connection& connection, bool changes) {
+  ARK_TRY(connection.pass->Check(changes));
+  std::unique_lock lock(connection.mutex);
+  if (!connection.own) ARK_TRY(OpenOwn(connection));
+  return lock;
+}
+
+// nbdkit keeps a buffer of each thread's largest request for as long as the connection lasts.
+bool CheckLength(void* handle, std::uint32_t count) {
+  const Door::Pass& pass = *ConnectionOf(handle).pass;
+  if (count <= kTransferBytesMax || pass.trusted()) return true;
+  pass.HangUp("has asked for more than 4 MiB at once");
+  nbdkit_set_error(EINVAL);
+  return false;
 }
 
 int Look(void* handle, const Disk::Request& request) {
   Connection& connection = ConnectionOf(handle);
-  std::unique_lock lock(connection.mutex);
+  auto lock = Enter(connection, false);
+  if (!lock) return Answer(connection.name, lock.error());
   // The writer's reads are the faster ones.
   Disk& disk = connection.seat ? *connection.seat->disk : *connection.own;
-  lock.unlock();
+  lock->unlock();
   return Answer(connection.name, disk.Run(request));
 }
 
 int Change(void* handle, const Disk::Request& request) {
   Connection& connection = ConnectionOf(handle);
   Writers& writers = *TheGateway().writers;
-  if (const std::lock_guard lock(connection.mutex); !connection.seat) {
+  auto lock = Enter(connection, true);
+  if (!lock) return Answer(connection.name, lock.error());
+  if (!connection.seat) {
     Result<Writers::Seat> seat = writers.Join(connection.own, connection.name, connection.client);
     if (!seat) return Answer(connection.name, seat.error());
     connection.seat = std::move(*seat);
   }
+  lock->unlock();
   const Status outcome = connection.seat->disk->Run(request);
   if (outcome.Is(ErrorCode::kFenced)) writers.Retire(*connection.seat);
   return Answer(connection.name, outcome);
@@ -242,6 +300,11 @@ int Change(void* handle, const Disk::Request& request) {
 
 int Read(void* handle, void* into, std::uint32_t count, std::uint64_t offset,
          std::uint32_t /*flags*/) {
+  if (!CheckLength(handle, count)) return -1;
+  if (ConnectionOf(handle).pass->TakeFirstEarlyRead() && IsGeometryProbe({offset, count})) {
+    nbdkit_set_error(EPERM);
+    return -1;
+  }
   const iovec piece{into, count};
   return Look(handle, [&](ark_volume* volume, ark_callback* done, void* context) {
     ark_readv(volume, offset, &piece, 1, done, context);
@@ -250,6 +313,7 @@ int Read(void* handle, void* into, std::uint32_t count, std::uint64_t offset,
 
 int Write(void* handle, const void* data, std::uint32_t count, std::uint64_t offset,
           std::uint32_t /*flags*/) {
+  if (!CheckLength(handle, count)) return -1;
   for (std::uint32_t at = 0; at < count; at += kTransferBytesMax) {
     // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): iovec has no constant form.
     const iovec piece{const_cast<char*>(static_cast<const char*>(data)) + at,
@@ -294,8 +358,8 @@ nbdkit_plugin plugin{
     .config_complete = CheckConfiguration,
     .config_help =
         "dir=FOLDER     The cluster's folder\n"
-        "socket=PATH    Be the cluster's daemon on this socket, and admit by uid\n"
-        "allow-uid=UID  Admit this user too\n"
+        "socket=PATH    Be the cluster's daemon on this socket, and admit by grant\n"
+        "allow-uid=UID  libvirt runs its guests as this user\n"
         "metrics-listen=HOST:PORT  Serve Prometheus metrics here\n"
         "metrics-target-file=FILE  Write that address here, for file_sd_configs\n"
         "name=NAME                 And this as the target's instance",

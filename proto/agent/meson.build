@@ -10,3 +10,8 @@ agent_control_dep = declare_dependency(
     dependencies: [base_dep, text_dep],
   ),
 )
+
+grants_dep = declare_dependency(
+  dependencies: [agent_control_dep, json_dep],
+  link_with: static_library('grants', 'grants.cc', dependencies: [agent_control_dep, json_dep]),
+)

@@ -62,11 +62,20 @@ Result<Fd> ListenAsAgent(const std::string& ark_dir) {
   }
   unlink(path.c_str());
   ARK_ASSIGN(Fd socket, OpenSocket(ark_dir, bind));
-  // Who may use it is decided by the peer's uid.
+  // Who may use it is decided by who the peer is.
   if (chmod(path.c_str(), 0666) != 0 || listen(socket.get(), SOMAXCONN) != 0) {
     return Error::FromErrno(errno, path);
   }
   return socket;
+}
+
+void RefuseConnection(Fd connection, const Error& why) {
+  const AgentHeader header{.flags = AgentHeader::kReply,
+                           .id = 1,
+                           .body_bytes = static_cast<std::uint32_t>(why.message().size()),
+                           .status = static_cast<std::uint16_t>(why.code())};
+  const std::string bytes = std::string(AsText(BytesOf(header))) + why.message();
+  send(connection.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
 }
 
 Task<Result<std::string>> AskAgent(Reactor& reactor, std::string ark_dir, AgentOp op,

@@ -42,6 +42,11 @@ enum class AgentOp : std::uint8_t {
   // From the agent.
   kSettings = 32,  // Settings. No reply.
   kChanges = 33,   // A sequence -> ByteRange[], covering every change after it.
+  // These concern grants; see grants.h and preview.h.
+  kGrant = 40,       // A GrantChange, one grant.
+  kListGrants = 41,  // -> all grants, or to their holder, its own as one.
+  kPreview = 42,     // 1 if it is to be written, otherwise 0; VOLUME or VOLUME@WHEN -> Preview.
+  kOnBehalf = 43,    // Behalf, a request's body -> what that process would be answered.
 };
 
 struct AgentHeader {
@@ -75,6 +80,9 @@ Result<Fd> ConnectToAgent(const std::string& ark_dir);
 // Replaces a dead agent's socket, and refuses to replace a live one's.
 Result<Fd> ListenAsAgent(const std::string& ark_dir);
 
+// Answers the first request of a connection just accepted, without waiting for it.
+void RefuseConnection(Fd connection, const Error& why);
+
 // One request, on a connection of its own.
 Task<Result<std::string>> AskAgent(Reactor& reactor, std::string ark_dir, AgentOp op,
                                    std::string body, Duration limit);
@@ -97,6 +105,9 @@ class AgentSocket {
   void Notify(AgentOp op, std::string body = {});
   void Reply(const AgentHeader& request, Result<AgentMessage> reply);
   bool closed() const { return closed_.has_value(); }
+  void AllowBodies(std::size_t bytes_max) { options_.body_bytes_max = bytes_max; }
+  // Messages for which the kernel has had no room, because the peer is not reading.
+  std::size_t unsent() const { return outgoing_.size(); }
 
  private:
   struct Outgoing {

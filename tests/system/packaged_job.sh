@@ -45,6 +45,8 @@ good=$(date +%s.%N)
 io -c 'write -P 2 0 4M' ark://db
 ark sync db
 ark restore "db@$good" rescued --wait
+if as nobody ark exec qemu-io -f raw -c 'read 0 4k' ark://rescued; then false; fi
+ark grant add db rescued --user nobody
 as nobody ark exec qemu-io -f raw -c 'read -P 1 0 4M' ark://rescued
 gateway='nbd+unix:///ark/db?socket=/var/lib/ark/nbd.sock'
 as nobody qemu-io -f raw -c 'read -P 2 0 4M' -c 'write -P 3 0 1M' "$gateway"

@@ -512,14 +512,3 @@ def test_setup_adds_apparmor_rules_that_compile_and_keeps_local_ones(host):
         compiled = host.run("apparmor_parser", "--skip-kernel-load", "--skip-cache", "--debug",
                             input=f"profile test {{\n include <local/{local}>\n}}\n")
         assert path in compiled.stdout
-
-
-def test_other_users_are_kept_from_both_sockets(host):
-    volume = host.cluster.create("1M")
-    uri = f"nbd+unix:///ark/{volume}?socket=/run/ark/nbd.sock"
-    loader = emulator_of(host.cluster, volume).replace("ark-emulator", "ark-qemu.so")
-    for uid, allowed in (64055, True), (65534, False):
-        become = ["setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups"]
-        for command in (["nbdinfo", uri],
-                        ["env", f"LD_PRELOAD={loader}", "qemu-img", "info", uri]):
-            assert (host.run(*become, *command, check=False).returncode == 0) == allowed

@@ -36,10 +36,10 @@ def other(site):
 class Traveller:
     """A guest that never stops writing."""
 
-    def __init__(self, home, name, volume, emulator=None):
+    def __init__(self, home, name, volume, emulator=None, devices=()):
         self.name, self.volume, self.cluster = name, volume, home.cluster
         home.define(linux(home.folder, name, emulator or emulator_of(self.cluster, volume),
-                          ark_disk(self.cluster, volume)))
+                          ark_disk(self.cluster, volume), *devices))
         home.virsh("start", name)
         home.shell(name, WRITER + " until [ -e /count ]; do sleep 0.1; done")
 
@@ -86,7 +86,8 @@ def test_guest_migrates_there_and_back_while_filling_with_an_unbroken_timeline(h
     (host.folder / "image").write_bytes(bytes(LOG_BYTES) + contents)
     cluster.ark("import", host.folder / "image", "origin")
     cluster.ark("restore", "origin@latest", "filling", "--bwlimit", "1k")
-    guest = Traveller(host, "there", "filling")
+    read_only = ark_disk(cluster, "origin", "vdb").replace("</disk>", "<readonly/></disk>")
+    guest = Traveller(host, "there", "filling", devices=[read_only])
     moments = []
     for source, target in (host, other), (other, host):
         moments.append(time.time())

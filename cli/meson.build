@@ -49,6 +49,7 @@ subdir('snapshots')
 if with_switch
   subdir('gray')
 endif
+subdir('vhost-user')
 
 ark_cli = executable('ark', cli_sources, dependencies: cli_needs, install: true)
 ark_nbd = executable('ark-nbd', 'local/nbd_main.cc', dependencies: [cli_frame_dep, flags_dep], install: true)

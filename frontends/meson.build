@@ -1,2 +1,3 @@
 subdir('fio')
 subdir('nbdkit')
+subdir('vhost-user')

@@ -8,6 +8,7 @@
 
 #include "base/crc32c.h"
 #include "base/text/names.h"
+#include "frontends/vhost-user/paths.h"
 #include "proto/cluster_folder.h"
 
 namespace ark::virt {
@@ -62,6 +63,17 @@ void GiveOwnEndpoints(const Element& devices, const std::string& name) {
 }  // namespace
 
 std::optional<ArkDisk> AsArkDisk(const Element& disk) {
+  if (const fs::path path = disk.Text("self::*[@type='vhostuser']/source/@path");
+      path.parent_path().filename() == vhost::kFolderName &&
+      path.extension() == vhost::kSocketSuffix) {
+    const std::string name = path.stem();
+    return ArkDisk{disk,
+                   disk.Text("target/@dev"),
+                   name,
+                   path.parent_path().parent_path(),
+                   name.find('@') == std::string::npos,
+                   true};
+  }
   const std::string name = disk.Text("source[@protocol='nbd']/@name");
   const fs::path socket = disk.Text("source/host[@transport='unix']/@socket");
   if (!name.starts_with(kExportPrefix) || socket.filename() != kNbdSocketName) return std::nullopt;
@@ -129,8 +141,19 @@ void PointAtArk(const Element& disk, const std::string& name, const std::string&
   if (name.find('@') != std::string::npos) disk.Child("readonly");
 }
 
+void PointAtVhostUser(const Element& disk, const std::string& name, const std::string& ark_dir) {
+  disk.Set("type", "vhostuser");
+  disk.Add("driver", {{"name", "qemu"}, {"type", "raw"}});
+  disk.Add("source", {{"type", "unix"}, {"path", vhost::SocketPath(ark_dir, name)}})
+      .Add("reconnect", {{"enabled", "yes"}, {"timeout", "1"}});
+}
+
 void RenameSource(const Element& disk, const std::string& name) {
-  disk.Child("source").Set("name", std::string(kExportPrefix) + name);
+  if (const std::optional<ArkDisk> old = AsArkDisk(disk); old && old->vhost_user) {
+    disk.Child("source").Set("path", vhost::SocketPath(old->ark_dir, name));
+  } else {
+    disk.Child("source").Set("name", std::string(kExportPrefix) + name);
+  }
 }
 
 std::vector<std::string> MakeSeparate(const Element& domain, const std::string& name,

@@ -16,11 +16,12 @@ struct ArkDisk {
   std::string name;    // VOLUME, or VOLUME@WHEN.
   std::string ark_dir;
   bool writable = false;
+  bool vhost_user = false;
 };
 
-// If its <source> is an export of a gateway's socket. Also for a <backingStore> or a <mirror>.
+// If its <source> is an export of a gateway's socket, or a socket of `ark vhost-user`. Also for a
+// <backingStore> or a <mirror>.
 std::optional<ArkDisk> AsArkDisk(const Element& disk);
-// The disks that name an export of a gateway's socket.
 std::vector<ArkDisk> ArkDisksOf(const Element& domain);
 // The writable ones of one cluster: those that make up the guest's history.
 std::vector<ArkDisk> GuestDisksOf(const Element& domain, const std::string& ark_dir);
@@ -33,6 +34,8 @@ bool SameFolder(const std::string& one, const std::string& other);
 // `iothread` of zero means none.
 void PointAtArk(const Element& disk, const std::string& name, const std::string& ark_dir,
                 unsigned iothread);
+// For a new <disk>, which `ark vhost-user` is to serve.
+void PointAtVhostUser(const Element& disk, const std::string& name, const std::string& ark_dir);
 void RenameSource(const Element& disk, const std::string& name);
 
 // Turns a definition into one that can run beside its original, with nothing writable shared but

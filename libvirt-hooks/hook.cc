@@ -18,6 +18,8 @@ namespace {
 
 // A QEMU that has ended stops being the writer within this time.
 constexpr Duration kReleaseLimit = 1s;
+// And its qemu-storage-daemon, which first seals the history, within this.
+constexpr Duration kDaemonReleaseLimit = 10s;
 
 // Only the "migrate" call tells that a start is the far end of a migration, so it leaves this file
 // for the later calls. A stale one merely leaves a refusal to QEMU.
@@ -27,7 +29,7 @@ std::string IncomingMark(const std::string& ark_dir, const Element& domain) {
 
 Status CheckDisk(const ArkDisk& disk, bool incoming) {
   using Mode = OpenDisk::Mode;
-  if (!disk.writable && !disk.element.First("readonly")) {
+  if (!disk.writable && !disk.vhost_user && !disk.element.First("readonly")) {
     return Error(ErrorCode::kReadOnly,
                  fmt::format("{} is a point in history; add <readonly/>, or make it a volume with "
                              "'ark restore'",
@@ -41,8 +43,8 @@ Status CheckDisk(const ArkDisk& disk, bool incoming) {
   return {};
 }
 
-bool AwaitRelease(const std::string& ark_dir, const Names& disks) {
-  const BootTime deadline = SystemClock().Now() + kReleaseLimit;
+bool AwaitRelease(const std::string& ark_dir, const Names& disks, Duration limit) {
+  const BootTime deadline = SystemClock().Now() + limit;
   for (const std::string& disk : disks) {
     for (;; std::this_thread::sleep_for(20ms)) {
       const Result<bool> held = HasWriter(ark_dir, disk);
@@ -106,9 +108,11 @@ Status RunHook(const std::string& ark_dir, const std::string& operation, const s
   }
   if (operation != "start" && operation != "stopped" && operation != "release") return {};
   unlink(mark.c_str());
+  const Duration limit =
+      std::ranges::any_of(disks, &ArkDisk::vhost_user) ? kDaemonReleaseLimit : kReleaseLimit;
   // The NVRAM and TPM of a guest that is arriving, or has left, are not on this host.
   if (own.empty() || incoming || operation == "release" ||
-      (operation == "stopped" && !AwaitRelease(ark_dir, own))) {
+      (operation == "stopped" && !AwaitRelease(ark_dir, own, limit))) {
     return {};
   }
   if (const Status saved = Save(ark_dir, domain); !saved) {

@@ -37,7 +37,16 @@ static int open_either(BlockDriverState* bs, QDict* options, int flags, Error** 
   g_autofree char* escaped_name = g_uri_escape_string(name, "/@:", false);
   g_autofree char* escaped_socket = g_uri_escape_string(socket, "/", false);
   QDict* ours = qdict_new();
-  qdict_put_str(ours, "volume", volume);
+  // "VOLUME?tenure=N" and "VOLUME?resume=N" carry those two options of the driver.
+  g_auto(GStrv) parts = g_strsplit(volume, "?", 2);
+  const char* number = NULL;
+  if (parts[0] != NULL && parts[1] != NULL && strstart(parts[1], "tenure=", &number)) {
+    qdict_put_str(ours, "tenure", number);
+  } else if (parts[0] != NULL && parts[1] != NULL && strstart(parts[1], "resume=", &number)) {
+    qdict_put_str(ours, "tenure", number);
+    qdict_put_str(ours, "resume", "on");
+  }
+  qdict_put_str(ours, "volume", number != NULL ? parts[0] : volume);
   qdict_put_str(ours, "dir", folder);
   // QEMU refuses options that a driver has left, and these only concern a connection.
   static const char* const nbd_options[] = {"export", "server.type", "server.path",

@@ -21,6 +21,8 @@ static QemuOptsList open_options = {
              {"transmit-threads", QEMU_OPT_NUMBER, "Threads that send and receive for the disk"},
              {"transmit-cpus", QEMU_OPT_STRING, "Pin those threads to these CPUs in turn"},
              {"poll", QEMU_OPT_BOOL, "Stay awake for a lone request while those are quick"},
+             {"tenure", QEMU_OPT_NUMBER, "Names this writer across its restarts"},
+             {"resume", QEMU_OPT_BOOL, "Fail unless the last writer had that tenure too"},
              {NULL}},
 };
 
@@ -88,12 +90,29 @@ static ark_open_options options_for(QemuOpts* opts, int flags) {
   // That is how `qemu-img convert` opens its target. No guest is ever made to wait by default.
   const bool importing = (flags & BDRV_O_NO_FLUSH) && is_qemu_img();
   const uint64_t stall_seconds = MIN(qemu_opt_get_number(opts, "stall-limit", 0), UINT32_MAX);
+  const bool activate = wants_to_write(flags) && qemu_opt_get_number(opts, "tenure", 0) == 0;
   return (ark_open_options){
       .struct_size = sizeof(ark_open_options),
-      .flags = (wants_to_write(flags) ? ARK_OPEN_ACTIVATE : 0) |
+      .flags = (activate ? ARK_OPEN_ACTIVATE : 0) |
                (qemu_opt_get_bool(opts, "bulk", importing) ? ARK_OPEN_BULK : 0),
       .stall_limit_ns = stall_seconds * NANOSECONDS_PER_SECOND,
   };
+}
+
+static int open_as_flagged(BlockDriverState* bs, QemuOpts* opts, Error** errp) {
+  Disk* disk = bs->opaque;
+  const ark_open_options options = options_for(opts, bs->open_flags);
+  Request request;
+  ark_open(bridge_begin(disk->bridge, &request), disk->name, &options, &disk->volume,
+           bridge_on_done, &request);
+  disk->is_writer = wants_to_write(bs->open_flags);
+  const int opened = bridge_finish(&request, errp);
+  if (opened < 0 || !disk->is_writer || (options.flags & ARK_OPEN_ACTIVATE)) return opened;
+  bridge_begin(disk->bridge, &request);
+  ark_activate_as(disk->volume, qemu_opt_get_number(opts, "tenure", 0),
+                  qemu_opt_get_bool(opts, "resume", false) ? ARK_ACTIVATE_RESUME : 0,
+                  bridge_on_done, &request);
+  return bridge_finish(&request, errp);
 }
 
 static int open_volume(BlockDriverState* bs, QemuOpts* opts, Error** errp) {
@@ -117,12 +136,15 @@ static int open_volume(BlockDriverState* bs, QemuOpts* opts, Error** errp) {
   disk->bridge = bridge_new(&client, errp);
   if (disk->bridge == NULL) return -EIO;
 
-  const ark_open_options options = options_for(opts, bs->open_flags);
-  Request request;
-  ark_open(bridge_begin(disk->bridge, &request), disk->name, &options, &disk->volume,
-           bridge_on_done, &request);
-  disk->is_writer = wants_to_write(bs->open_flags);
-  return bridge_finish(&request, errp);
+  Error* error = NULL;
+  int result = open_as_flagged(bs, opts, &error);
+  // libvirt asks to write even a read-only disk or a backing file, which are granted for reading.
+  if (result == -EROFS && disk->volume == NULL && bdrv_apply_auto_read_only(bs, NULL, NULL) == 0) {
+    error_free(g_steal_pointer(&error));
+    result = open_as_flagged(bs, opts, &error);
+  }
+  error_propagate(errp, error);
+  return result;
 }
 
 static void disk_attach(BlockDriverState* bs, AioContext* to) {
@@ -139,7 +161,7 @@ static int disk_open(BlockDriverState* bs, QDict* options, int flags, Error** er
       qemu_opts_absorb_qdict(opts, options, errp) ? open_volume(bs, opts, errp) : -EINVAL;
   qemu_opts_del(opts);
   if (result < 0) {
-    if (disk->bridge != NULL) bridge_free(disk->bridge, NULL);
+    if (disk->bridge != NULL) bridge_free(disk->bridge, disk->volume);
     g_free(disk->name);
     return result;
   }
@@ -196,7 +218,14 @@ static int disk_inactivate(BlockDriverState* bs) {
 }
 
 static void coroutine_fn disk_co_activate(BlockDriverState* bs, Error** errp) {
-  if (wants_to_write(bs->open_flags)) set_writer(bs->opaque, true, errp);
+  if (!wants_to_write(bs->open_flags)) return;
+  Error* error = NULL;
+  // As at an open that is not a migration's.
+  if (set_writer(bs->opaque, true, &error) == -EROFS && (bs->open_flags & BDRV_O_AUTO_RDONLY)) {
+    error_free(error);
+  } else {
+    error_propagate(errp, error);
+  }
 }
 
 static int coroutine_fn disk_co_create(BlockDriver* driver, const char* filename, QemuOpts* opts,

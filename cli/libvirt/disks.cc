@@ -95,12 +95,28 @@ Status PrintDisk(Invocation& call) {
       !std::ranges::all_of(target, [](char c) { return c >= 'a' && c <= 'z'; })) {
     return call.WrongUsage(fmt::format("--target {} is neither vdX nor sdX", Quote(target)));
   }
+  const bool vhost_user = call.Has("--vhost-user");
+  if (vhost_user && (!virtio || call.Has("--iothread"))) {
+    return call.WrongUsage("a vhost-user disk is a vdX, and has no iothread");
+  }
   if (point.kind == PointName::Kind::kLive) {
     ARK_TRY(HasWriter(call.ark_dir(), point.volume));
   } else {
     ARK_ASSIGN(point.time, ResolvePoint(call.ark_dir(), FormatPoint(point)));
     // The name is resolved again at each start.
     if (point.kind == PointName::Kind::kLatest) point.kind = PointName::Kind::kTime;
+  }
+  if (vhost_user) {
+    const Element disk = Element::New("disk", {{"type", "vhostuser"}, {"device", "disk"}});
+    PointAtVhostUser(disk, FormatPoint(point), call.ark_dir());
+    disk.Add("target", {{"dev", target}, {"bus", "virtio"}});
+    call.Report(Json::Object({{"xml", disk.Dump()}, {"emulator", Json()}}), disk.Dump());
+    if (!call.json()) {
+      Note(
+          "The domain needs <memoryBacking><source type='memfd'/><access "
+          "mode='shared'/></memoryBacking>.");
+    }
+    return {};
   }
   ARK_ASSIGN(const std::string emulator, FindPreload("ark-emulator"));
   const Element disk = Element::New("disk", {{"type", "network"}, {"device", "disk"}});

@@ -21,6 +21,19 @@
 
 namespace ark {
 namespace virt {
+namespace {
+
+// QEMU would wait for ever for a socket that nobody serves.
+Status StartVhostUser(Invocation& call, const std::string& xml) {
+  ARK_ASSIGN(const Element domain, Element::Parse(xml, "domain"));
+  for (const ArkDisk& disk : ArkDisksOf(domain)) {
+    if (!disk.vhost_user || !SameFolder(disk.ark_dir, call.ark_dir())) continue;
+    ARK_TRY(RunArk(call, {"vhost-user", "start", disk.name}));
+  }
+  return {};
+}
+
+}  // namespace
 
 Result<Guest> Guest::Find(Invocation& call) {
   const std::string& name = call.Text("DOMAIN");
@@ -107,8 +120,9 @@ Status RunLibvirtCommand(LibvirtCommand command, Invocation& call) {
   SetLogSink([](LogLevel level, std::string_view message) {
     if (level >= LogLevel::kWarning) Note(fmt::format("ark: {}", message));
   });
-  return virt::RunHook(call.ark_dir(), call.Text("OPERATION"),
-                       {std::istreambuf_iterator<char>(std::cin), {}});
+  const std::string xml(std::istreambuf_iterator<char>(std::cin), {});
+  ARK_TRY(virt::RunHook(call.ark_dir(), call.Text("OPERATION"), xml));
+  return call.Text("OPERATION") == "prepare" ? virt::StartVhostUser(call, xml) : Status();
 }
 
 }  // namespace ark

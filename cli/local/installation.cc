@@ -65,6 +65,7 @@ Result<std::string> FindInPath(const std::string& program, std::string_view pack
 
 Result<std::string> FindDaemonProgram(const std::string& program) {
   if (program == "etcd") return FindInPath(program, "etcd-server");
+  if (program == "qemu-storage-daemon") return FindInPath(program, "qemu-system-common");
   if (program != "nbdkit") return FindOwn(program, ".");
   ARK_TRY(FindPreload("ark-nbdkit.so"));
   return FindInPath(program, "nbdkit");

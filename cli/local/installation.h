@@ -9,7 +9,7 @@
 
 namespace ark {
 
-// One of Ark's programs, or etcd or nbdkit, which come from PATH.
+// One of Ark's programs, or etcd, nbdkit or qemu-storage-daemon, which come from PATH.
 Result<std::string> FindDaemonProgram(const std::string& program);
 // A file of lib/ark, such as "ark-qemu.so" or "ark-fio.so".
 Result<std::string> FindPreload(const std::string& library);

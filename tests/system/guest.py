@@ -29,9 +29,15 @@ class Machine:
         self.qmp("qmp_capabilities")
 
     def qmp(self, command, **arguments):
+        self.send_qmp(command, **arguments)
+        return self.await_qmp()
+
+    def send_qmp(self, command, **arguments):
         arguments = {key.replace("_", "-"): value for key, value in arguments.items()}
         print(json.dumps({"execute": command, "arguments": arguments}), file=self._monitor)
         self._monitor.flush()
+
+    def await_qmp(self):
         while "event" in (reply := json.loads(self._monitor.readline())):
             pass
         assert "return" in reply, reply

@@ -8,7 +8,9 @@ foreach suite, marks : {'system': 'not long', 'long': 'long'}
     suite == 'long' ? 'system-long' : 'system',
     python,
     # The tests mostly wait, so three files at a time keep two cores busy.
-    args: ['-m', 'pytest', '-v', '--durations=15', '-n', '3', '--dist=loadfile', '-m', marks, '.'],
+    args: ['-m', 'pytest', '-v', '--durations=15', '-n', '3', '--dist=loadfile', '-m', marks, '.'] + [
+      '--ignore=test_vhost_user.py',
+    ],
     workdir: meson.current_source_dir(),
     env: {
       'ARK_BUILD_DIR': meson.project_build_root(),
@@ -24,3 +26,19 @@ foreach suite, marks : {'system': 'not long', 'long': 'long'}
     verbose: true,
   )
 endforeach
+
+if have_vhost_user
+  test(
+    'vhost-user',
+    python,
+    args: ['-m', 'pytest', '-v', 'test_vhost_user.py'],
+    workdir: meson.current_source_dir(),
+    env: {
+      'ARK_BUILD_DIR': meson.project_build_root(),
+      'PYTHONDONTWRITEBYTECODE': '1',
+      'MALLOC_PERTURB_': '0',
+    },
+    suite: 'system',
+    timeout: 900,
+  )
+endif

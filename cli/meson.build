@@ -43,6 +43,7 @@ cli_sources = files(
 cli_needs = [agent_messages_dep, claims_dep, cli_frame_dep, client_dep, grants_dep, tuning_dep]
 subdir('history')
 subdir('libvirt')
+subdir('map')
 subdir('operations')
 subdir('recovery')
 subdir('snapshots')

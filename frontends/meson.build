@@ -1,3 +1,4 @@
 subdir('fio')
 subdir('nbdkit')
 subdir('vhost-user')
+subdir('ublk')

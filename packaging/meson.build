@@ -15,6 +15,10 @@ if with_switch
   daemons += {'switch': [ark_switch, ['--etcd', '127.0.0.1:2379', '--listen', '127.0.0.1:7410']]}
   units += 'switch'
 endif
+if has_ublk
+  daemons += {'ublk': [ark_ublk, ['--dir', '/var/lib/ark']]}
+  units += 'ublk@'
+endif
 
 programs = {'ark': [ark_cli, '1']}
 foreach role, daemon : daemons

@@ -14,13 +14,14 @@ namespace {
 namespace fs = std::filesystem;
 
 // Relative to the folder of `ark`.
-constexpr std::array<std::pair<std::string_view, std::string_view>, 12> kBuildFolders{{
+constexpr std::array<std::pair<std::string_view, std::string_view>, 13> kBuildFolders{{
     {"ark", "."},
     {"ark-libvirt", "libvirt"},
     {"ark-manager", "../manager"},
     {"ark-chunk", "../chunk-server/daemon"},
     {"ark-store", "../ark-store"},
     {"ark-agent", "../agent"},
+    {"ark-ublk", "../frontends/ublk"},
     {"ark-qemu.so", "../qemu-block"},
     {"ark-emulator", "../qemu-block"},
     {"ark-nbdkit.so", "../frontends/nbdkit"},

@@ -17,6 +17,7 @@ DAEMONS = {
     "nbd": BUILD_DIR / "cli/ark-nbd",
     "store": BUILD_DIR / "ark-store/ark-store",
     "switch": BUILD_DIR / "switch-ctl/daemon/ark-switch",
+    "ublk": BUILD_DIR / "frontends/ublk/ark-ublk",
 }
 
 CHUNK = """\
@@ -127,12 +128,13 @@ def test_what_is_no_configuration_is_refused(tmp_path):
 @pytest.mark.parametrize("role", DAEMONS)
 def test_the_shipped_file_is_valid_and_has_every_option(tmp_path, role):
     shipped = BUILD_DIR / "packaging" / f"{role}.toml"
-    device = ["--device", "/dev/a"] if role == "chunk" else []
+    device = {"chunk": ["--device", "/dev/a"], "ublk": ["--volume", "a"]}.get(role, [])
     assert not run(DAEMONS[role], "--config", shipped, "--check-config", *device).stdout
     text = shipped.read_text()
     options = set(re.findall(r"^ +(?:-\w,)?--([\w-]+)", run(DAEMONS[role], "--help").stdout, re.M))
     keys = set(re.findall(r"^# .+\n#?([\w-]+) = ", text, re.M))
-    assert keys == options - {"help", "version", "config", "check-config", "print-config", "force"}
+    assert keys == options - {"help", "version", "config", "check-config", "print-config", "force",
+                              "detach"}
     # Each default that it shows may be uncommented. Capitals stand for something else.
     (tmp_path / "all.toml").write_text(re.sub(r'^#([\w-]+ = (?!\[?"[A-Z]|.*\|))', r"\1", text,
                                               flags=re.M))

@@ -31,6 +31,7 @@ root_include = include_directories('.')
 # In the order of the imports.
 subdir('base')
 subdir('proto')
+subdir('rdma')
 subdir('chunk-server')
 subdir('client')
 subdir('manager')

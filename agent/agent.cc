@@ -73,7 +73,7 @@ Agent::Agent(Host& host, std::string origin)
 Status Agent::Listen(const std::string& address) {
   ARK_ASSIGN(const std::string folder_id, FolderId(host_.budget.spool_folder));
   origin_ += '\n' + folder_id;
-  ARK_ASSIGN(filler_, Filler::Start(host_.manager, host_.name));
+  ARK_ASSIGN(filler_, Filler::Start(host_.manager, host_.name, host_.ark_dir));
   server_ = RpcServer::Create();
   server_->AddUnary<v1::agent::SyncRequest>(
       kSyncMethod, Role::kHypervisor,

@@ -6,6 +6,7 @@
 #include "base/epoll_reactor.h"
 #include "client/chunk/chunk_backend.h"
 #include "client/restoring/fill.h"
+#include "rdma/setting.h"
 
 namespace ark {
 namespace {
@@ -29,13 +30,16 @@ class FillCrew::Hand {
  public:
   using Done = std::function<void(Status)>;
 
-  Hand(std::unique_ptr<EpollReactor> reactor, const ClusterMap& map)
+  Hand(std::unique_ptr<EpollReactor> reactor, const ClusterMap& map, const std::string& ark_dir)
       : reactor_(std::move(reactor)),
         mailbox_(*reactor_),
         network_(*reactor_),
         // Newer maps arrive unasked.
         cluster_(*reactor_, network_, map, [] {}),
-        thread_([this] { reactor_->RunUntil([this] { return stopping_; }); }) {}
+        thread_([this, ark_dir] {
+          cluster_.UseRdma(OpenRdma(*reactor_, ark_dir));
+          reactor_->RunUntil([this] { return stopping_; });
+        }) {}
   Hand(const Hand&) = delete;
   Hand& operator=(const Hand&) = delete;
   ~Hand() {
@@ -123,8 +127,8 @@ class FillCrew::Shift {
   WaitQueue changed_;
 };
 
-FillCrew::FillCrew(Reactor& reactor, Mailbox& mailbox)
-    : reactor_(reactor), mailbox_(mailbox), network_(reactor) {}
+FillCrew::FillCrew(Reactor& reactor, Mailbox& mailbox, std::string ark_dir)
+    : reactor_(reactor), mailbox_(mailbox), ark_dir_(std::move(ark_dir)), network_(reactor) {}
 
 FillCrew::~FillCrew() = default;
 
@@ -139,7 +143,7 @@ Status FillCrew::Hire() {
       std::clamp<std::size_t>(std::thread::hardware_concurrency() / 2, 2, kThreadsMax);
   while (hands_.size() < wanted) {
     ARK_ASSIGN(std::unique_ptr<EpollReactor> reactor, EpollReactor::Create());
-    hands_.push_back(std::make_unique<Hand>(std::move(reactor), map_));
+    hands_.push_back(std::make_unique<Hand>(std::move(reactor), map_, ark_dir_));
   }
   return {};
 }

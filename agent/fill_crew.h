@@ -28,7 +28,7 @@ class FillCrew {
  public:
   using Progress = std::function<void(std::uint64_t done, std::uint64_t total)>;
 
-  FillCrew(Reactor& reactor, Mailbox& mailbox);
+  FillCrew(Reactor& reactor, Mailbox& mailbox, std::string ark_dir);
   FillCrew(const FillCrew&) = delete;
   FillCrew& operator=(const FillCrew&) = delete;
   ~FillCrew();
@@ -49,6 +49,7 @@ class FillCrew {
 
   Reactor& reactor_;
   Mailbox& mailbox_;
+  std::string ark_dir_;
   TcpNetwork network_;
   ClusterMap map_;
   std::uint64_t last_shift_ = 0;

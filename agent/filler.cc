@@ -54,12 +54,13 @@ bool IsLasting(const Error& error) {
 // and the end of fills, but not their data, which the crew moves.
 class FillerThread final : public Filler {
  public:
-  FillerThread(ManagerClient& manager, std::string agent, std::unique_ptr<EpollReactor> reactor)
+  FillerThread(ManagerClient& manager, std::string agent, std::string ark_dir,
+               std::unique_ptr<EpollReactor> reactor)
       : manager_(manager),
         agent_(std::move(agent)),
         reactor_(std::move(reactor)),
         mailbox_(*reactor_),
-        crew_(*reactor_, mailbox_),
+        crew_(*reactor_, mailbox_, std::move(ark_dir)),
         sweep_(*reactor_, [this] { Sweep(); }),
         thread_([this] { reactor_->RunUntil([this] { return stopping_; }); }) {}
   ~FillerThread() override {
@@ -218,9 +219,11 @@ Result<PointDescriptor> LocateParent(const std::vector<v1::StoreRecord>& stores,
   return ClientOf(stores).ResolveParent(volume.parent().name(), volume.parent().pin());
 }
 
-Result<std::unique_ptr<Filler>> Filler::Start(ManagerClient& manager, std::string agent) {
+Result<std::unique_ptr<Filler>> Filler::Start(ManagerClient& manager, std::string agent,
+                                              std::string ark_dir) {
   ARK_ASSIGN(std::unique_ptr<EpollReactor> reactor, EpollReactor::Create());
-  return std::make_unique<FillerThread>(manager, std::move(agent), std::move(reactor));
+  return std::make_unique<FillerThread>(manager, std::move(agent), std::move(ark_dir),
+                                        std::move(reactor));
 }
 
 }  // namespace ark

@@ -27,7 +27,8 @@ Result<PointDescriptor> LocateParent(const std::vector<v1::StoreRecord>& stores,
 // present, so it survives any crash, and it does no harm if two agents fill one volume.
 class Filler {
  public:
-  static Result<std::unique_ptr<Filler>> Start(ManagerClient& manager, std::string agent);
+  static Result<std::unique_ptr<Filler>> Start(ManagerClient& manager, std::string agent,
+                                               std::string ark_dir);
   virtual ~Filler() = default;
 
   // Both are safe on any thread.

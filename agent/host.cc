@@ -1,5 +1,7 @@
 #include "agent/host.h"
 
+#include "rdma/setting.h"
+
 namespace ark {
 
 Task<Result<v1::VolumeAndMap>> Host::GetVolume(VolumeId id, std::string volume_name,
@@ -18,6 +20,7 @@ Status Host::LearnMap(std::string_view encoded) {
     cluster->OfferMap(std::move(map));
   } else {
     cluster.emplace(reactor, network, std::move(map));
+    cluster->UseRdma(OpenRdma(reactor, ark_dir));
   }
   return {};
 }

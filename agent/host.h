@@ -29,10 +29,11 @@ class Host {
     std::shared_ptr<StoreApi> api;
   };
 
-  Host(Reactor& loop, std::string agent_name, const std::string& ark_dir, FeedBudget feed_budget,
+  Host(Reactor& loop, std::string agent_name, std::string folder, FeedBudget feed_budget,
        WriterLocks writer_locks)
       : reactor(loop),
         name(std::move(agent_name)),
+        ark_dir(std::move(folder)),
         mailbox(loop),
         manager(ark_dir),
         workers(loop, mailbox, kThreads),
@@ -58,6 +59,7 @@ class Host {
 
   Reactor& reactor;
   const std::string name;
+  const std::string ark_dir;
   Mailbox mailbox;
   ManagerClient manager;
   Workers workers;       // For the manager.

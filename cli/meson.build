@@ -45,6 +45,7 @@ subdir('history')
 subdir('libvirt')
 subdir('map')
 subdir('operations')
+subdir('rdma')
 subdir('recovery')
 subdir('snapshots')
 if with_switch

@@ -9,6 +9,7 @@
 #include "cli/command.h"
 #include "cli/local/gateway.h"
 #include "cli/local/layout.h"
+#include "cli/rdma/transports.h"
 #include "cli/terminal.h"
 #include "proto/control/manager_client.h"
 
@@ -134,6 +135,7 @@ class Survey {
                          {"nbd_socket", nbd_socket_},
                          {"attachments", attachments},
                          {"daemons", daemons},
+                         {"transports", TransportsAsJson(status_)},
                          {"problems", problems},
                          {"work", std::vector(status_.work().begin(), status_.work().end())},
                          {"volumes", known(status_.volumes())},
@@ -167,7 +169,7 @@ class Survey {
       attachments.push_back({volume.name(), holder.agent(), holder.program(), PathOf(holder)});
     }
     return text + "\n" + FormatTable(table) +
-           (attached_.empty() ? "" : "\n" + FormatTable(attachments));
+           (attached_.empty() ? "" : "\n" + FormatTable(attachments)) + TransportsAsText(status_);
   }
 
  private:

@@ -121,7 +121,8 @@ Result<v1::RegisterDeviceResponse> EnrolDevice(const v1::RegisterDeviceRequest& 
     record.set_out(false);
     record.clear_failure();
     Server& server = *std::ranges::find(map.servers, ServerId(record.id()), &Server::id);
-    server = {server.id, request.servers(i).address(), server.incarnation + 1, true};
+    server = {server.id, request.servers(i).address(), server.incarnation + 1, true,
+              request.servers(i).rdma_address()};
     restarted.push_back(server.id);
     v1::ServerIdentity& identity = *response.add_servers();
     identity.set_server(record.id());

@@ -1,5 +1,6 @@
 #include "proto/caller.h"
 
+#include "base/codec.h"
 #include "proto/access/tls_stream.h"
 #include "proto/access/visitor.h"
 
@@ -58,7 +59,8 @@ struct Caller::Pending {
 };
 
 Caller::Caller(Loop& loop, Network& network, const std::string& address, const Hello& hello,
-               Duration patience, const Pass& pass, std::uint8_t hello_flags)
+               Duration patience, const Pass& pass, std::uint8_t hello_flags,
+               std::string_view hello_note)
     : loop_(loop),
       address_(address),
       patience_(patience),
@@ -67,8 +69,9 @@ Caller::Caller(Loop& loop, Network& network, const std::string& address, const H
       hang_up_(loop, [this] { channel_.reset(); }) {
   Channel::Handler& handler = *this;
   channel_.emplace(ConnectWith(loop, network, address, pass), handler, kReplyMetaBytesMax);
+  const std::string meta = std::string(AsText(BytesOf(hello))).append(hello_note);
   channel_->Send({.op = Op::kHello, .flags = hello_flags, .request_id = kGreetingId},
-                 BytesOf(hello));
+                 AsBytes(meta));
 }
 
 Caller::~Caller() { Close(Error(ErrorCode::kUnavailable, "the connection was given up")); }
@@ -81,6 +84,10 @@ Task<Result<Frame>> Caller::Call(FrameHeader header, Bytes meta, const Buffer& d
   if (!liveness_.running()) liveness_.Start(patience_ / kChecksPerPatience);
   co_await pending.done.Wait();
   co_return std::move(pending.reply);
+}
+
+std::string Caller::cause() const {
+  return failure_ ? failure_->message().substr(address_.size() + 2) : "";
 }
 
 void Caller::Show(const Ticket& ticket) {

@@ -5,6 +5,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/loop.h"
@@ -22,7 +23,8 @@ namespace ark {
 class Caller final : private Channel::Handler {
  public:
   Caller(Loop& loop, Network& network, const std::string& address, const Hello& hello,
-         Duration patience, const Pass& pass = {}, std::uint8_t hello_flags = 0);
+         Duration patience, const Pass& pass = {}, std::uint8_t hello_flags = 0,
+         std::string_view hello_note = {});
   Caller(const Caller&) = delete;
   Caller& operator=(const Caller&) = delete;
   ~Caller();
@@ -36,6 +38,8 @@ class Caller final : private Channel::Handler {
 
   const std::string& address() const { return address_; }
   bool broken() const { return failure_.has_value(); }
+  // Why it broke, without the address.
+  std::string cause() const;
   // Whether it broke because the peer would not have its pass.
   bool refused() const { return refused_; }
   // Whether the peer ever answered.

@@ -14,6 +14,7 @@ wire_dep = declare_dependency(
     'caller.cc',
     'channel.cc',
     'cluster_map.cc',
+    'dialer.cc',
     'survey.cc',
     'transport_use.cc',
     dependencies: wire_needs,

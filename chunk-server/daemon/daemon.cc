@@ -177,6 +177,7 @@ class ChunkDaemon {
     for (std::uint32_t i = 0; i < label.threads; ++i) {
       ServerThread::Options share{
           .share = label.Share(i), .format = label.formatted == 0, .spin = options_.spin};
+      share.ark_dir = options_.ark_dir;
       if (!options_.cpus.empty()) share.cpu = options_.cpus[i % options_.cpus.size()];
       if (options_.memory_bytes != 0) {
         share.memory = PlanMemory(options_.memory_bytes, label.threads, label.share_bytes);
@@ -196,6 +197,7 @@ class ChunkDaemon {
       label.ports[i] = ParseEndpoint(offer->address)->port;
       v1::ServerOffer& server = *request.add_servers();
       server.set_address(offer->address);
+      server.set_rdma_address(offer->rdma_address);
       server.set_capacity_bytes(offer->capacity_bytes);
     }
     return outcome;

@@ -17,6 +17,8 @@
 #include "proto/access/porter.h"
 #include "proto/admission.h"
 #include "proto/control/manager_link.h"
+#include "proto/dialer.h"
+#include "rdma/setting.h"
 
 namespace ark {
 namespace {
@@ -69,7 +71,8 @@ class ServerThread::Parts {
         FormatSize(engine_->capacity_bytes()), counts.replayed_log_blocks,
         FormatRoughDuration(reactor_.Now() - start), counts.torn_log_blocks,
         counts.mended_log_blocks);
-    co_return Offer{listener_->address(), engine_->capacity_bytes()};
+    co_return Offer{listener_->address(), engine_->capacity_bytes(),
+                    rdma_listener_ ? rdma_listener_->address() : ""};
   }
 
   // The link's threads start here, so that they do not inherit the serving thread's pinning.
@@ -86,6 +89,7 @@ class ServerThread::Parts {
       server_ = std::make_unique<ChunkServer>(reactor_, network_, *engine_, identity, [this] {
         if (!std::exchange(has_news_, true)) heartbeat_.Start(kNewsDelay);
       });
+      server_->UseRdma(rdma_);
       if (memory_) server_->LimitSettlingCopies(memory_->settling_copies);
       Beat();
     });
@@ -124,7 +128,26 @@ class ServerThread::Parts {
       listener = network_.Listen(*options.fallback_address, accept);
     }
     ARK_CO_ASSIGN(listener_, std::move(listener));
+    if (!options.ark_dir.empty()) rdma_ = OpenRdma(reactor_, options.ark_dir);
+    if (rdma_ == nullptr) co_return Status();
+    const Status listening = ListenForRdma(accept);
+    if (listening) co_return Status();
+    if (!rdma_->fallback)
+      co_return listening.error().While("fallback is off, and RDMA cannot start");
+    rdma_->absence = "the server cannot use RDMA: " + listening.error().message();
+    Log(LogLevel::kWarning, "serving over TCP alone, since {}", rdma_->absence);
     co_return Status();
+  }
+
+  // On the number of its TCP port if it can, which also stays the same after a restart.
+  Status ListenForRdma(const Network::AcceptHandler& accept) {
+    const std::string& address = listener_->address();
+    auto listener = rdma_->network->Listen(address.substr(address.rfind(':')), accept);
+    if (!listener) listener = rdma_->network->Listen(":0", accept);
+    if (!listener) return listener.error();
+    ARK_TRY(CheckMayListen((*listener)->address()));
+    rdma_listener_ = std::move(*listener);
+    return {};
   }
 
   void Admit(std::unique_ptr<Stream> stream, Visitor visitor) {
@@ -143,6 +166,7 @@ class ServerThread::Parts {
 
   Task<> Quiesce(std::promise<void>& stopped) {
     listener_.reset();
+    rdma_listener_.reset();
     server_.reset();
     heartbeat_.Stop();
     const Status quiet = co_await engine_->Quiesce();
@@ -153,6 +177,7 @@ class ServerThread::Parts {
   UringReactor& reactor_;
   Mailbox mailbox_;
   TcpNetwork network_;
+  std::shared_ptr<RdmaAccess> rdma_;
   UringDisk device_;
   PaddingDisk disk_;
   std::optional<MemoryPlan> memory_;
@@ -166,6 +191,7 @@ class ServerThread::Parts {
   std::unique_ptr<ChunkServer> server_;
   Porter porter_{reactor_, std::bind_front(&Parts::Admit, this)};
   std::unique_ptr<Listener> listener_;
+  std::unique_ptr<Listener> rdma_listener_;
   Task<> stopping_;
 };
 

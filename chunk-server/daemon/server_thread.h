@@ -26,10 +26,12 @@ class ServerThread {
     std::optional<unsigned> cpu{};
     Duration spin{};
     std::optional<MemoryPlan> memory{};
+    std::string ark_dir{};  // For the host's choice of RDMA. May be empty.
   };
   struct Offer {
     std::string address;
     std::uint64_t capacity_bytes = 0;
+    std::string rdma_address;
   };
 
   // Begins to recover the share. The file must outlive this.

@@ -75,6 +75,19 @@ struct ChunkServer::Parts {
     return true;
   }
 
+  // What this server lacks explains more than what its callers say.
+  void ReportTransports(ServerReport& report) const {
+    const std::string_view absence = context.rdma == nullptr
+                                         ? "the server's host is not set up for RDMA"
+                                         : std::string_view(context.rdma->absence);
+    for (const Connection& connection : connections) {
+      std::optional<TransportUse> use = connection.Transport();
+      if (!use) continue;
+      if (!absence.empty()) use->reason = absence;
+      AddTransportUse(report.transports, *use);
+    }
+  }
+
   Context context;
   Primary primary{context};
   Replica replica{context};
@@ -100,6 +113,10 @@ void ChunkServer::LimitSettlingCopies(std::size_t copies) {
   parts_->context.settling_copies_left = copies;
 }
 
+void ChunkServer::UseRdma(std::shared_ptr<RdmaAccess> rdma) {
+  parts_->context.rdma = std::move(rdma);
+}
+
 void ChunkServer::Accept(std::unique_ptr<Stream> stream, Visitor visitor) {
   parts_->connections.emplace_back(parts_->context, std::move(stream), std::move(visitor),
                                    parts_->service, parts_->reap);
@@ -123,7 +140,8 @@ void ChunkServer::SetState(std::shared_ptr<const ClusterState> state) {
   parts_->encoded_map = {};
   for (const Server& server : context.state->map->servers) {
     context.peers
-        .try_emplace(server.id, context.loop, context.network, context.self.cluster, server)
+        .try_emplace(server.id, context.loop, context.network, context.rdma, context.self.cluster,
+                     server)
         .first->second.Update(server);
   }
   context.guard.Configure(context.state->latency_limit, context.state->repair_paused);
@@ -151,6 +169,7 @@ ServerReport ChunkServer::Report() {
                       .repaired_bytes = context.repaired_bytes,
                       .losses = context.losses};
   parts_->primary.Report(report);
+  parts_->ReportTransports(report);
   return report;
 }
 

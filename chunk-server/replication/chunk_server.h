@@ -11,6 +11,8 @@
 
 namespace ark {
 
+struct RdmaAccess;
+
 // One server of the cluster map: serves an engine to clients, and keeps its groups' replicas equal.
 // It makes no system calls, and is used only on its loop's thread.
 class ChunkServer {
@@ -31,6 +33,8 @@ class ChunkServer {
 
   // Otherwise each group that settles copies several shards at a time, whatever the others do.
   void LimitSettlingCopies(std::size_t copies);
+  // For its calls to other servers. Before the first state.
+  void UseRdma(std::shared_ptr<RdmaAccess> rdma);
   void Accept(std::unique_ptr<Stream> stream, Visitor visitor = {});
   // Older revisions, and those from before this incarnation, are ignored.
   void SetState(std::shared_ptr<const ClusterState> state);

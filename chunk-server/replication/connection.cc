@@ -1,5 +1,6 @@
 #include "chunk-server/replication/connection.h"
 
+#include "base/codec.h"
 #include "base/log.h"
 #include "proto/access/tls_stream.h"
 
@@ -57,6 +58,18 @@ Connection::Connection(Context& context, std::unique_ptr<Stream> stream, Visitor
 
 Connection::~Connection() = default;
 
+// Only clients number their sessions.
+std::optional<TransportUse> Connection::Transport() const {
+  if (closed_ || !session_ || relay_ != nullptr) return std::nullopt;
+  if (*session_ == 0 && !replicates_ && !noted_) return std::nullopt;
+  TransportUse use = noted_ ? *noted_
+                            : TransportUse{.transport = "tcp",
+                                           .reason = "the caller's host is not set up for RDMA",
+                                           .connections = 1};
+  use.replication = *session_ == 0;
+  return use;
+}
+
 void Connection::OnFrame(Frame frame) {
   if (closed_) return;
   if (const Status standing = visitor_.CheckStanding(); !standing) return Refuse(standing.error());
@@ -94,6 +107,7 @@ Status Connection::Greet(const Frame& frame) {
   }
   ARK_ASSIGN(const Hello hello, AcceptHello(frame, self));
   session_ = hello.session;
+  noted_ = DecodeTransportNote(AsText(frame.meta.bytes().subspan(sizeof hello)));
   timer_.Stop();
   if (wanted == nullptr) {
     channel_.Reply(frame.header, FrameOf(BytesOf(self)));
@@ -141,6 +155,7 @@ Task<> Connection::Serve(Frame request) {
   std::uint64_t bytes = request.data.size() + request.meta.size();
   if (header.op == Op::kRead) bytes += std::min<std::uint64_t>(header.length, kFrameDataBytesMax);
   if (header.op == Op::kFetch || header.op == Op::kVerify) bytes += kFrameDataBytesMax;
+  replicates_ = replicates_ || (header.op >= Op::kPeer && header.op <= Op::kRemove);
   ++requests_;
   request_bytes_ += bytes;
   const Task<Result<Frame>> work = service_(std::move(request), *session_);

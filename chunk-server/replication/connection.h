@@ -26,6 +26,8 @@ class Connection final : private Channel::Handler {
 
   // Requests outlive their connection: a change that was begun is seen through.
   bool finished() const { return closed_ && requests_ == 0; }
+  // Nothing unless it is an open one of a client or a primary.
+  std::optional<TransportUse> Transport() const;
 
  private:
   class Relay;  // NOLINT(cppcoreguidelines-virtual-class-destructor): it is final.
@@ -43,6 +45,8 @@ class Connection final : private Channel::Handler {
   const Service& service_;
   Deferred& reap_;
   std::optional<std::uint64_t> session_;
+  std::optional<TransportUse> noted_;  // As the caller describes it.
+  bool replicates_ = false;
   bool closed_ = false;
   bool starting_ = false;
   std::deque<Frame> waiting_;  // What was already read when the connection became saturated.

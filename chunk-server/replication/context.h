@@ -56,6 +56,7 @@ struct Context {
 
   Loop& loop;
   Network& network;
+  std::shared_ptr<RdmaAccess> rdma;  // Null unless the host is set up for it.
   const ChunkServer::Identity self;
   const std::function<void()> on_news;
   std::shared_ptr<const ClusterState> state;

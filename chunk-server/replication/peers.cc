@@ -16,25 +16,39 @@ void Peer::Update(const Server& server) {
   const bool changed = server.up != server_.up || server.incarnation != server_.incarnation;
   server_ = server;
   if (!changed) return;
-  callers_ = {};
+  lines_ = {};
   failures_ = {};
   responsive_ = false;
+}
+
+Peer::Line& Peer::LineFor(Lane lane, bool encrypt) {
+  Line& line = lines_.at(static_cast<std::size_t>(lane)).at(encrypt ? 1 : 0);
+  if (!line.IsBroken()) return line;
+  if (line.dialer == nullptr) {
+    const auto dial = [this, encrypt](Network& network, const std::string& address,
+                                      std::string_view note) {
+      const Hello hello{.cluster = cluster_, .server = server_.id};
+      return std::make_unique<Caller>(loop_, network, address, hello, kPatience, OwnPass(encrypt),
+                                      0, note);
+    };
+    line.dialer = std::make_unique<Dialer>(loop_, network_, rdma_, dial, [&line] {
+      line.caller->Close(Error(ErrorCode::kUnavailable, "RDMA works again"));
+    });
+  }
+  line.caller = line.dialer->Redial(server_, line.caller.get());
+  return line;
 }
 
 Task<Result<Frame>> Peer::Call(Lane lane, Encryption encryption, FrameHeader header, Bytes meta,
                                const Buffer& data) {
   const auto index = static_cast<std::size_t>(lane);
-  const bool encrypt = NeedsEncryption(encryption, server_.address);
-  std::unique_ptr<Caller>& caller = callers_.at(index).at(encrypt ? 1 : 0);
-  if (caller == nullptr || caller->broken()) {
-    const Hello hello{.cluster = cluster_, .server = server_.id};
-    caller = std::make_unique<Caller>(loop_, network_, server_.address, hello, kPatience,
-                                      OwnPass(encrypt));
-  }
+  const Line& line = LineFor(lane, NeedsEncryption(encryption, server_.address));
+  // The peer is not out of reach until TCP has had its try.
+  const bool excused = line.dialer->can_fall_back();
   const std::size_t bytes = data.size();
   const BootTime started = loop_.Now();
   bytes_in_flight_ += bytes;
-  Result<Frame> reply = co_await caller->Call(header, meta, data);
+  Result<Frame> reply = co_await line.caller->Call(header, meta, data);
   bytes_in_flight_ -= bytes;
 
   std::optional<Failures>& failures = failures_.at(index);
@@ -42,7 +56,8 @@ Task<Result<Frame>> Peer::Call(Lane lane, Encryption encryption, FrameHeader hea
   if (reply) {
     free_bytes_ = reply->header.offset;
     failures.reset();
-  } else if (reply.Is(ErrorCode::kUnavailable) || reply.Is(ErrorCode::kBehind)) {
+  } else if ((reply.Is(ErrorCode::kUnavailable) && !(excused && line.IsBroken())) ||
+             reply.Is(ErrorCode::kBehind)) {
     const BootTime now = loop_.Now();
     if (!failures || started - failures->last > kFailuresForgottenAfter) failures = {started, now};
     failures->last = now;

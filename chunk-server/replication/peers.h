@@ -5,8 +5,7 @@
 #include <map>
 #include <memory>
 
-#include "proto/caller.h"
-#include "proto/cluster_map.h"
+#include "proto/dialer.h"
 
 namespace ark {
 
@@ -16,8 +15,13 @@ enum class Lane : std::uint8_t { kGuest, kRepair };
 // This server's connections to another, and what it has learnt through them.
 class Peer {
  public:
-  Peer(Loop& loop, Network& network, ClusterId cluster, Server server)
-      : loop_(loop), network_(network), cluster_(cluster), server_(std::move(server)) {}
+  Peer(Loop& loop, Network& network, std::shared_ptr<RdmaAccess> rdma, ClusterId cluster,
+       Server server)
+      : loop_(loop),
+        network_(network),
+        rdma_(std::move(rdma)),
+        cluster_(cluster),
+        server_(std::move(server)) {}
 
   ServerId id() const { return server_.id; }
   // Fails the calls in flight if the server is down or has restarted.
@@ -33,12 +37,22 @@ class Peer {
   std::uint64_t free_bytes() const { return free_bytes_ - std::min(free_bytes_, bytes_in_flight_); }
 
  private:
+  struct Line {
+    bool IsBroken() const { return caller == nullptr || caller->broken(); }
+
+    std::unique_ptr<Caller> caller;
+    std::unique_ptr<Dialer> dialer;
+  };
+
+  Line& LineFor(Lane lane, bool encrypt);
+
   Loop& loop_;
   Network& network_;
+  std::shared_ptr<RdmaAccess> rdma_;
   ClusterId cluster_;
   Server server_;
   // For each lane: plain, and encrypted.
-  std::array<std::array<std::unique_ptr<Caller>, 2>, 2> callers_;
+  std::array<std::array<Line, 2>, 2> lines_;
   bool responsive_ = false;
   struct Failures {
     BootTime first;

@@ -14,6 +14,7 @@
 #include "client/attach/writer.h"
 #include "client/create_client.h"
 #include "client/point/point_device.h"
+#include "rdma/setting.h"
 
 namespace ark {
 namespace {
@@ -314,6 +315,7 @@ class AgentClient final : public Client {
             if (!fetching_.running()) fetching_ = FetchMap();
           },
           &shared_.keyring);
+      shared_.cluster->UseRdma(OpenRdma(shared_.reactor, shared_.ark_dir));
     }
     return {};
   }

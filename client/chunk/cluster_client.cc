@@ -1,6 +1,7 @@
 #include "client/chunk/cluster_client.h"
 
 #include <algorithm>
+#include <functional>
 #include <limits>
 
 #include "base/codec.h"
@@ -44,22 +45,23 @@ void ClusterClient::OfferMap(ClusterMap map) {
     const Server* server = map_.FindServer(route.server);
     if (server == nullptr || !server->up || server->incarnation != link.incarnation) {
       link.caller->Close(Error(ErrorCode::kUnavailable, "the server is down or has restarted"));
+      link.dialer->Forget();
     } else if (rerouted) {
       link.caller->Close(Error(ErrorCode::kUnavailable, "a pool's encryption has changed"));
+      link.dialer->Forget();
     }
   }
   map_changed_.WakeAll();
 }
 
-std::unique_ptr<Caller> ClusterClient::Dial(const Server& server, const Server* relay,
-                                            bool encrypted) {
-  Pass pass = OwnPass(encrypted);
+std::unique_ptr<Caller> ClusterClient::Dial(Route route, std::uint8_t flags, Network& network,
+                                            const std::string& address, std::string_view note) {
+  Pass pass = OwnPass(route.encrypted);
   if (const Ticket* ticket = keyring_ != nullptr ? keyring_->Find({}, {}) : nullptr) {
     pass.ticket = *ticket;
   }
-  const Hello hello{.cluster = map_.cluster, .server = server.id, .session = ++last_session_};
-  return std::make_unique<Caller>(loop_, network_, (relay != nullptr ? relay : &server)->address,
-                                  hello, kPatience, pass, relay != nullptr ? kFlagRelay : 0);
+  const Hello hello{.cluster = map_.cluster, .server = route.server, .session = ++last_session_};
+  return std::make_unique<Caller>(loop_, network, address, hello, kPatience, pass, flags, note);
 }
 
 // Every other attempt is direct.
@@ -86,14 +88,18 @@ ClusterClient::Link& ClusterClient::LinkTo(const Server& server, Route route) {
   if (link.caller != nullptr && !link.caller->broken()) return link;
   if (link.caller == nullptr || link.incarnation != server.incarnation) {
     link.failures = 0;
+    link.dialer = std::make_unique<Dialer>(
+        loop_, network_, rdma_, std::bind_front(&ClusterClient::Dial, this, route, std::uint8_t{0}),
+        [&link] { link.caller->Close(Error(ErrorCode::kUnavailable, "RDMA works again")); });
   } else if (loop_.Now() - link.opened < kRedialPause) {
     return link;
   } else {
-    link.failures = link.caller->greeted() ? 0 : link.failures + 1;
+    link.failures = link.caller->greeted() || link.dialer->on_rdma() ? 0 : link.failures + 1;
     if (link.caller->refused() && keyring_ != nullptr) keyring_->NoteRefusal();
   }
   const Server* relay = ChooseRelay(server, link.failures);
-  link.caller = Dial(server, relay, route.encrypted);
+  link.caller = relay != nullptr ? Dial(route, kFlagRelay, network_, relay->address, {})
+                                 : link.dialer->Redial(server, link.caller.get());
   link.incarnation = server.incarnation;
   link.opened = loop_.Now();
   link.relayed = relay != nullptr;
@@ -107,7 +113,7 @@ Task<> ClusterClient::ReturnToDirect(Route route) {
     co_await loop_.Sleep(kDirectRetryPeriod);
     const Server* server = map_.FindServer(route.server);
     if (server == nullptr) break;
-    const std::unique_ptr<Caller> probe = Dial(*server, nullptr, route.encrypted);
+    const std::unique_ptr<Caller> probe = Dial(route, 0, network_, server->address, {});
     const Result<Frame> pong = co_await probe->Call({.op = Op::kPing});
     if (pong && link.relayed) {
       link.caller->Close(Error(ErrorCode::kUnavailable, "the direct path works again"));

@@ -9,8 +9,7 @@
 #include "base/loop.h"
 #include "base/network.h"
 #include "client/chunk/keyring.h"
-#include "proto/caller.h"
-#include "proto/cluster_map.h"
+#include "proto/dialer.h"
 
 namespace ark {
 
@@ -28,6 +27,8 @@ class ClusterClient {
   ClusterClient& operator=(const ClusterClient&) = delete;
   ~ClusterClient();
 
+  // Before the first call. Null leaves it on TCP.
+  void UseRdma(std::shared_ptr<RdmaAccess> rdma) { rdma_ = std::move(rdma); }
   // Keeps it only if it is newer.
   void OfferMap(ClusterMap map);
   // Valid until the caller next waits.
@@ -48,6 +49,7 @@ class ClusterClient {
  private:
   struct Link {
     std::unique_ptr<Caller> caller;
+    std::unique_ptr<Dialer> dialer;  // Of its direct connections.
     std::uint64_t incarnation = 0;
     BootTime opened;
     std::size_t failures = 0;  // Connections in a row that were never answered.
@@ -64,7 +66,8 @@ class ClusterClient {
 
   Route RouteTo(const Server& server, VolumeId volume) const;
   Link& LinkTo(const Server& server, Route route);
-  std::unique_ptr<Caller> Dial(const Server& server, const Server* relay, bool encrypted);
+  std::unique_ptr<Caller> Dial(Route route, std::uint8_t flags, Network& network,
+                               const std::string& address, std::string_view note);
   const Server* ChooseRelay(const Server& server, std::size_t failures) const;
   Task<> ReturnToDirect(Route route);
   void SeekMap();
@@ -73,6 +76,7 @@ class ClusterClient {
 
   Loop& loop_;
   Network& network_;
+  std::shared_ptr<RdmaAccess> rdma_;
   ClusterMap map_;
   std::function<void()> want_map_;
   Keyring* keyring_;

@@ -82,6 +82,27 @@ TEST_P(Story, Trap2AWriteFromAnOldSocketDoesNotUndoALaterOne) {
   EXPECT_OK(Do(writer_.Read(kFirstBlock)));
 }
 
+TEST_P(Story, Trap2AWriteLeftInRdmaDoesNotUndoOneAfterTheFallBack) {
+  Guest& writer = *cluster_.Await(cluster_.NewWriter(volume_), "taking the volume").value();
+  writer.UseRdma(cluster_.wires);
+  ASSERT_OK(Do(writer.Fence()));
+  const auto has_fallen_back = [this] {
+    return std::ranges::any_of(
+        Member(0).server()->Report().transports,
+        [](const TransportUse& use) { return use.transport == "tcp" && !use.peers.empty(); });
+  };
+  const GroupEpoch epoch = cluster_.GroupAt(volume_, 0).epoch;
+  ASSERT_FALSE(has_fallen_back());
+  cluster_.wires.HoldAll(20s, writer.process.host);
+  ASSERT_OK(Do(writer.Write(kFirstBlock)));
+  EXPECT_TRUE(has_fallen_back());
+  ASSERT_OK(Do(writer.Write(kFirstBlock)));
+  world_.RunFor(30s);
+  ASSERT_EQ(cluster_.GroupAt(volume_, 0).epoch, epoch);
+  EXPECT_OK(Do(writer.Read(kFirstBlock)));
+  EXPECT_FALSE(has_fallen_back());
+}
+
 TEST_P(Story, Trap4AServerThatWasDownDuringTheFenceRefusesTheOldWriter) {
   Node& absent = Member(0);
   absent.Kill();

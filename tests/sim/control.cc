@@ -171,6 +171,7 @@ Task<Result<Control::Registration>> Control::Register(World::Process& from, std:
   request.set_path("/dev/disk");
   v1::ServerOffer& offer = *request.add_servers();
   offer.set_address(address);
+  offer.set_rdma_address(address);
   offer.set_capacity_bytes(capacity_bytes);
   ARK_CO_ASSIGN(const auto response,
                 co_await parts_->Call(from, request, &Manager::RegisterDevice));

@@ -33,6 +33,11 @@ class Guest {
   Guest(World& world, Wires& wires, HostId host, VolumeTruth& truth, WriterEpoch epoch,
         ClusterMap map, std::function<const ClusterMap*()> latest_map);
 
+  // Before any request. The wires stand for that network too.
+  void UseRdma(Wires& wires) {
+    client_.UseRdma(
+        std::make_shared<RdmaAccess>(RdmaAccess{std::make_unique<FakeNetwork>(wires, process)}));
+  }
   // A writer does this first.
   Task<Status> Fence();
   Task<Status> Write(ByteRange range) { return Change(range, false); }

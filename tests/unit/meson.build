@@ -1,4 +1,4 @@
-foreach area : ['core', 'engine', 'manager', 'store', 'agent', 'cli', 'api', 'recovery', 'restoring', 'switch']
+foreach area : ['core', 'engine', 'manager', 'store', 'agent', 'cli', 'api', 'rdma', 'recovery', 'restoring', 'switch']
   subdir(area)
 endforeach
 if with_switch

@@ -1,0 +1,2 @@
+cli_sources += files('commands.cc', 'transports.cc')
+cli_needs += rdma_dep

@@ -25,6 +25,10 @@ add_project_arguments(
   '-Wno-missing-field-initializers',
   language: ['c', 'cpp'],
 )
+# Only GCC defines it unasked, and the recycler stands aside by it.
+if cpp.get_id() == 'clang' and get_option('b_sanitize').contains('address')
+  add_project_arguments('-D__SANITIZE_ADDRESS__', language: 'cpp')
+endif
 # Every file is included by its path from here, generated ones too.
 root_include = include_directories('.')
 

@@ -10,6 +10,10 @@
 #include "base/result.h"
 #include "base/units.h"
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace ark {
 namespace {
 
@@ -119,6 +123,10 @@ void* TakeMemory(std::size_t bytes) {
   if (rounded >= kHugeBytesMin) return TakeHuge(rounded);
   void* memory = std::aligned_alloc(rounded >= kBlockBytes ? kBlockBytes : kSmallestBytes, rounded);
   ARK_CHECK(memory != nullptr);
+#ifdef __SANITIZE_ADDRESS__
+  // Rounding would hide an overrun.
+  ASAN_POISON_MEMORY_REGION(static_cast<std::byte*>(memory) + bytes, rounded - bytes);
+#endif
   return memory;
 }
 

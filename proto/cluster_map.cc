@@ -14,6 +14,8 @@ namespace {
 
 constexpr std::uint32_t kMagic = 0x4d4b5241;  // "ARKM"
 constexpr std::uint32_t kVersion = 1;
+// An empty group takes nine times as much memory as it does of the message.
+constexpr std::size_t kGroupsMax = 256 * kKiB;
 
 // The finaliser of SplitMix64.
 std::uint64_t Mix(std::uint64_t x) {
@@ -47,9 +49,10 @@ std::vector<ServerId> GetServers(Decoder& in, const ClusterMap& map) {
   return servers;
 }
 
-Pool GetPool(Decoder& in, const ClusterMap& map) {
+Pool GetPool(Decoder& in, const ClusterMap& map, std::size_t& groups) {
   Pool pool{in.Get<PoolId>(), in.Get<std::uint8_t>(), in.Get<std::uint32_t>()};
   for (auto left = in.Get<std::uint32_t>(); left > 0 && in.ok(); --left) {
+    in.Require(++groups <= kGroupsMax);
     pool.groups.push_back({in.Get<GroupEpoch>(), GetServers(in, map), GetServers(in, map),
                            GetServers(in, map), GetServers(in, map)});
   }
@@ -180,8 +183,9 @@ Result<ClusterMap> DecodeMap(std::string_view bytes) {
     server.address = in.GetString();
   }
   in.Require(IdsAscend(map.servers));
+  std::size_t groups = 0;
   for (auto left = in.Get<std::uint32_t>(); left > 0 && in.ok(); --left) {
-    map.pools.push_back(GetPool(in, map));
+    map.pools.push_back(GetPool(in, map, groups));
   }
   in.Require(IdsAscend(map.pools));
   while (in.ok() && in.remaining() > sizeof(std::uint32_t)) GetExtra(in, map);

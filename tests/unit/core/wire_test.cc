@@ -215,6 +215,14 @@ TEST(ClusterMapFormat, DamageAndUnknownVersionsAreRefused) {
   EXPECT_TRUE(FailsWith(DecodeMap(future), ErrorCode::kUnsupported, "format 2"));
 }
 
+TEST(ClusterMapFormat, TheGroupsOfAllPoolsTogetherAreBounded) {
+  ClusterMap map = SampleMap();
+  map.pools[0].groups = std::vector<Group>(256 * kKiB);
+  EXPECT_TRUE(DecodeMap(EncodeMap(map)));
+  map.pools.push_back({PoolId(2), 1, kMiB, std::vector<Group>(1)});
+  EXPECT_FALSE(DecodeMap(EncodeMap(map)));
+}
+
 TEST(Placement, GoldenHash) {
   EXPECT_EQ(PlacementHash({MakeVolumeId(PoolId(1), 4), 7}), 0x64fe0add8145a0f6U);
 }

@@ -1,6 +1,7 @@
 """Traffic for a VIP, and who receives it."""
 
 import contextlib
+import ctypes
 import itertools
 import select
 import socket
@@ -17,6 +18,7 @@ OVERLAY_SERVICE = "192.168.0.1"
 MARK = b"ark-probe"
 # Packets in flight. No queue on the way is shorter, so a loss is the switch's doing.
 WINDOW = 32
+SO_ATTACH_FILTER = 26
 
 Flow = namedtuple("Flow", "tenant source destination source_port destination_port protocol",
                   defaults=("192.168.0.7", OVERLAY_SERVICE, 40000, 80, TCP))
@@ -53,6 +55,20 @@ def vxlan(flow, payload, **options):
                             flow.tenant << 8) + frame
 
 
+def keep_only_marked(raw):
+    """Other traffic, such as health checks, would fill the socket while nobody reads it."""
+    program = [(0x80, 0, 0, 0),  # A = the frame's length
+               (0x14, 0, 0, len(MARK) + 8),  # A -= the mark and the number
+               (0x07, 0, 0, 0),  # X = A
+               (0x40, 0, 0, 0),  # A = the word at X
+               (0x15, 0, 1, int.from_bytes(MARK[:4], "big")),  # If A is the mark's,
+               (0x06, 0, 0, 0xffff),  # keep the frame,
+               (0x06, 0, 0, 0)]  # and otherwise not.
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in program))
+    raw.setsockopt(socket.SOL_SOCKET, SO_ATTACH_FILTER,
+                   struct.pack("HP", len(program), ctypes.addressof(code)))
+
+
 class Tap:
     """Sends crafted packets from a client to a VIP, and sees which of the servers gets each."""
 
@@ -64,6 +80,7 @@ class Tap:
         for server in servers:
             for interface in server.interfaces:
                 raw = server.socket(socket.SOCK_RAW, family=socket.AF_PACKET)
+                keep_only_marked(raw)
                 raw.bind((interface, IPV4))
                 self._in[raw] = server
 

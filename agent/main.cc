@@ -13,6 +13,7 @@
 #include "base/log.h"
 #include "base/text/quantities.h"
 #include "base/units.h"
+#include "proto/control/daemon_security.h"
 #include "proto/control/manager_client.h"
 
 namespace ark {
@@ -55,6 +56,7 @@ void AddOptions(CLI::App& app, Flags& flags) {
 
 // Returns only if it cannot start.
 Status Serve(const Flags& flags) {
+  ARK_TRY(SecureDaemon(flags.ark_dir, Role::kHypervisor, flags.managers, flags.data));
   ARK_TRY(StartMonitoring(flags.monitoring, "ark-agent", flags.name));
   FeedBudget budget{.spool_folder = flags.data};
   budget.memory_bytes_max = flags.memory_bytes;

@@ -10,6 +10,7 @@
 #include "ark-store/orphans.h"
 #include "ark-store/pacer.h"
 #include "ark-store/point_server.h"
+#include "ark-store/service.h"
 #include "ark-store/store_folder.h"
 #include "base/epoll_reactor.h"
 #include "base/log.h"
@@ -21,14 +22,12 @@
 #include "proto/history/cluster_history.h"
 #include "proto/history/messages.h"
 #include "proto/history/policy.h"
-#include "proto/history/store_client.h"
 
 namespace ark {
 namespace {
 
 constexpr Duration kRegisterPeriod = 100ms;
 constexpr Duration kManagerLimit = 2s;
-constexpr Duration kCatalogLimit = 1s;
 constexpr Duration kUpkeepPeriod = 1s;
 // A group counts as in use for this long after a disk is closed, so that its last changes arrive.
 constexpr Duration kGroupUseLinger = 60s;
@@ -48,15 +47,15 @@ class StoreDaemon {
         reactor_(reactor),
         network_(reactor),
         mailbox_(reactor),
-        points_(reactor, store) {}
+        points_(reactor, store),
+        service_(store, options.folder) {}
 
   Status Start(const std::string& uuid) {
     v1::StoreRecord record;
     ARK_ASSIGN(*record.mutable_data_address(), points_.Listen(network_, options_.data_address));
     store_.set_data_address(record.data_address());
-    store_.set_connector(ConnectStore);
-    AddMethods();
-    ARK_ASSIGN(*record.mutable_rpc_address(), server_->Start(options_.rpc_address));
+    store_.set_connector([this](const std::string& address) { return service_.Connect(address); });
+    ARK_ASSIGN(*record.mutable_rpc_address(), service_.Start(options_.rpc_address));
     Log(LogLevel::kInfo, "serving {} at {}, and points at {}", options_.folder,
         record.rpc_address(), record.data_address());
     record.set_uuid(uuid);
@@ -87,7 +86,7 @@ class StoreDaemon {
     }
     changed_.notify_all();
     mailbox_.Post([this] { points_stopped_ = true; });
-    server_.reset();
+    service_.Stop();
     for (std::thread& thread : threads_) thread.join();
     link_.reset();
     store_.Flush();
@@ -98,67 +97,6 @@ class StoreDaemon {
   bool Rest(Duration time) {
     std::unique_lock lock(mutex_);
     return !changed_.wait_for(lock, time, [this] { return stopping_; });
-  }
-
-  void AddMethods() {
-    using Position = Result<spb::Position>;
-    server_->AddUnary<spb::OpenRequest>(
-        store_rpc::kOpen, Role::kAnyMember, [this](const auto& request) -> Position {
-          // Ports get reused.
-          if (const ClusterId own = cluster_;
-              own.value != 0 && own.value != request.facts().cluster()) {
-            return Error(ErrorCode::kUnavailable, "this store belongs to another cluster");
-          }
-          ARK_ASSIGN(const auto position,
-                     store_.Open(FromMessage(request.facts()), request.lane()));
-          return ToMessage(position);
-        });
-    server_->AddStream(store_rpc::kAppend, Role::kAnyMember,
-                       [this](RpcStream& call) { return Append(call); });
-    server_->AddUnary<spb::QueryRequest>(store_rpc::kQuery, Role::kAnyMember,
-                                         [this](const auto& request) { return Query(request); });
-    server_->AddUnary<spb::KeepRequest>(store_rpc::kKeep, Role::kAnyMember,
-                                        [this](const auto& request) -> Result<spb::Done> {
-                                          ARK_TRY(store_.Keep(request));
-                                          return spb::Done();
-                                        });
-    server_->AddUnary<spb::VerifyRequest>(
-        store_rpc::kVerify, Role::kAnyMember,
-        [this](const auto& request) { return store_.Verify(request); });
-    server_->AddUnary<spb::DiffRequest>(
-        store_rpc::kDiff, Role::kAnyMember,
-        [this](const auto& request) { return store_.Diff(request); });
-    server_->AddUnary<spb::FetchRequest>(
-        store_rpc::kFetch, Role::kAnyMember,
-        [this](const auto& request) { return store_.Fetch(request); });
-  }
-
-  Status Append(RpcStream& call) {
-    spb::AppendRequest request;
-    if (!call.Read(request)) return Error(ErrorCode::kInvalid, "the request is malformed");
-    std::vector<std::string> batches;
-    for (std::string& batch : *request.mutable_batches()) batches.push_back(std::move(batch));
-    ARK_ASSIGN(const auto position,
-               store_.Append(FromMessage(request.key()), request.serial(), batches));
-    call.Write(ToMessage(position));
-    return {};
-  }
-
-  Result<spb::QueryReply> Query(const spb::QueryRequest& request) {
-    ARK_ASSIGN(spb::QueryReply reply, store_.Query(request));
-    if (request.facts().empty()) return reply;
-    const spb::Facts& facts = request.facts(0);
-    if (std::ranges::any_of(reply.histories(), [&](const spb::History& history) {
-          return KeyOf(history.facts(), 0) == KeyOf(facts, 0);
-        })) {
-      return reply;
-    }
-    // The caller may have heard of a new volume before this store has.
-    std::unique_lock lock(mutex_);
-    changed_.wait_for(lock, kCatalogLimit,
-                      [&] { return stopping_ || revision_ >= facts.revision(); });
-    lock.unlock();
-    return store_.Query(request);
   }
 
   void Pulse() {
@@ -274,6 +212,7 @@ class StoreDaemon {
         const std::scoped_lock lock(mutex_);
         id_ = registered->store();
         cluster_ = ClusterId(registered->cluster());
+        service_.set_cluster(cluster_);
         link_ = std::make_unique<StoreLink>(*manager_,
                                             [this](const auto& catalog) { OnCatalog(catalog); });
         break;
@@ -351,6 +290,7 @@ class StoreDaemon {
     }
     confirm_period_ = confirm_period;
     has_groups_ = has_groups;
+    service_.Learn(catalog);
     NoteColleagues(catalog);
     changed_.notify_all();
   }
@@ -368,7 +308,7 @@ class StoreDaemon {
       roster_ += store.SerializeAsString();
       if (store.id() == id_) continue;
       auto& peer = peers_[store.rpc_address()] = known[store.rpc_address()];
-      if (peer == nullptr) peer = ConnectStore(store.rpc_address());
+      if (peer == nullptr) peer = service_.Connect(store.rpc_address());
       colleagues_.back().api = peer;
     }
     if (roster_ != old_roster) ++roster_changes_;
@@ -390,7 +330,7 @@ class StoreDaemon {
   Mailbox mailbox_;
   PointServer points_;
   bool points_stopped_ = false;  // Of the reactor's thread.
-  std::unique_ptr<RpcServer> server_ = RpcServer::Create({.request_bytes_max = 64 << 20});
+  StoreService service_;
   std::unique_ptr<ManagerClient> manager_;
   std::atomic<ClusterId> cluster_;
   std::atomic<Duration> confirm_period_ = kConfirmPeriodMax;

@@ -7,6 +7,7 @@
 #include "base/flags/monitoring_flags.h"
 #include "base/text/quantities.h"
 #include "base/units.h"
+#include "proto/control/daemon_security.h"
 
 namespace ark {
 namespace {
@@ -61,6 +62,9 @@ int Main(int argc, char** argv) {
     if (!path->empty()) *path = std::filesystem::absolute(*path);
   }
   InitDaemon(options.name);
+  const Status secured =
+      SecureDaemon(options.ark_dir, Role::kStorage, options.managers, options.folder);
+  if (!secured) return Fail(secured.error().message(), 1);
   const Status monitored = StartMonitoring(monitoring, "ark-store", options.name);
   if (!monitored) return Fail(monitored.error().message(), 1);
   const Status ran = RunStoreDaemon(options, WaitForTermination);

@@ -26,6 +26,7 @@ store_dep = declare_dependency(
     'shelf.cc',
     'store.cc',
     'store_folder.cc',
+    'store_locks.cc',
     'stream_state.cc',
     'table.cc',
     'table_check.cc',
@@ -44,6 +45,7 @@ ark_store = executable(
   'main.cc',
   'metrics.cc',
   'pacer.cc',
-  dependencies: [store_dep, history_dep, daemon_dep, flags_dep],
+  'service.cc',
+  dependencies: [store_dep, history_dep, daemon_dep, daemon_security_dep, flags_dep],
   install: true,
 )

@@ -65,6 +65,11 @@ class Store final : public StoreApi {
   // For the volume's histories that exist here.
   Status Learn(const VolumeFacts& facts);
   StoreHealth Health() const;
+  bool IsLocked(const HistoryKey& key) const;
+  // For the store's own administrator. Returns how many histories have the name.
+  Result<std::uint32_t> ShortenLock(const std::string& name, Duration lock);
+  // Leaves only the ids of snapshots among those that `request` removes.
+  void DropHoldIds(spb::KeepRequest& request) const;
 
   // Call every second or so: histories age by it.
   void Tick();

@@ -32,7 +32,8 @@ Status CheckUnidentified(Folder& folder, FolderAccess access) {
                  folder.PathOf("") + " is not a store's folder; 'ark status' shows their paths");
   }
   std::erase_if(names, [](const std::string& name) {
-    return name == "lost+found" || name.starts_with(kIdentityName);
+    return name == "lost+found" || name.starts_with(kIdentityName) || name == "administrator.crt" ||
+           name.starts_with("audit.log") || name.starts_with("refusals.log");
   });
   if (names.empty()) return {};
   return Error(ErrorCode::kExists,

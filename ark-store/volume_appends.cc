@@ -144,6 +144,14 @@ Result<StreamPosition> VolumeHistory::Append(std::uint64_t serial,
     return FromMessage(state_.position());
   }
   ARK_TRY(shelf_.Admit(bytes));
+  // A history expires as a whole, counted from its volume's removal. Calling a volume removed while
+  // its guest writes on must not shorten the lock on those writes.
+  if (manifest_.lock() > 0 && manifest_.has_removed_at_age() &&
+      manifest_.age() - manifest_.removed_at_age() > Duration(1s).count()) {
+    spb::Manifest next = Draft();
+    next.set_removed_at_age(manifest_.age());
+    ARK_TRY(Commit(std::move(next)));
+  }
   if (const Status written = Write(std::move(parsed)); !written) {
     troubles_[Concern::kAppends] = written.error().message();
     return written.error();

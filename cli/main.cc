@@ -6,6 +6,7 @@
 #include "cli/command_line.h"
 #include "cli/terminal.h"
 #include "client/volume.h"
+#include "proto/control/credential_keeper.h"
 #include "proto/control/manager_client.h"
 
 namespace ark {
@@ -29,6 +30,7 @@ std::string AbsoluteArkDir() {
 // A shell waits for this, so a cluster that does not answer at once has none.
 std::vector<std::string> VolumeNames() {
   std::vector<std::string> names;
+  UseCommandCredential(AbsoluteArkDir());
   if (const auto list = ManagerClient(AbsoluteArkDir()).Call(manager_rpc::kListVolumes, {}, 2s)) {
     for (const v1::VolumeRecord& volume : list->volumes()) names.push_back(volume.name());
   }
@@ -54,6 +56,7 @@ int Run(std::vector<std::string> words) {
     (void)std::fputs(line->help.c_str(), stdout);
   } else {
     Invocation call(std::move(line->values), AbsoluteArkDir());
+    UseCommandCredential(call.ark_dir());
     if (const Status outcome = line->command->run(call); !outcome) {
       const int status = Fail(outcome.error(), call.wrong_usage() ? kWrongUsage : kFailed);
       DieIfInterrupted();

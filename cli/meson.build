@@ -15,6 +15,7 @@ cli_frame_dep = declare_dependency(
       'local/installation.cc',
       'local/layout.cc',
       'local/membership.cc',
+      'local/own_authority.cc',
       'local/supervisor.cc',
       'timeline_view.cc',
       'top_view.cc',
@@ -47,6 +48,7 @@ subdir('map')
 subdir('operations')
 subdir('rdma')
 subdir('recovery')
+subdir('security')
 subdir('snapshots')
 if with_switch
   subdir('gray')

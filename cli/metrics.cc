@@ -9,6 +9,8 @@
 #include "cli/local/installation.h"
 #include "cli/local/layout.h"
 #include "cli/terminal.h"
+#include "proto/access/credentials.h"
+#include "proto/credential_path.h"
 
 namespace ark {
 namespace {
@@ -24,12 +26,27 @@ Result<Layout> LayoutOf(const std::string& ark_dir) {
 
 // Prometheus follows the daemons' target files, so a restart on another port needs no reload.
 Status Config(Invocation& call) {
-  ARK_TRY(LayoutOf(call.ark_dir()));
+  ARK_ASSIGN(const Layout layout, LayoutOf(call.ark_dir()));
   ARK_ASSIGN(const std::string rules, FindMonitoringFile("ark.rules.yml"));
   ARK_ASSIGN(const std::string dashboard, FindMonitoringFile("ark.dashboard.json"));
   const std::string targets = Daemon{.ark_dir = call.ark_dir(), .name = "*"}.TargetPath();
   const Json files = Json::Object({{"files", std::vector{targets}}});
-  const Json job = Json::Object({{"job_name", "ark"}, {"file_sd_configs", std::vector{files}}});
+  Json job = Json::Object({{"job_name", "ark"}, {"file_sd_configs", std::vector{files}}});
+  std::string tls;
+  if (!IsLoopback(layout.metrics_host + ":0")) {
+    // The agent keeps this one current.
+    const std::string own = CredentialPath(call.ark_dir(), "hypervisor");
+    const std::string authority = AuthorityPath(call.ark_dir());
+    job.Set("scheme", "https");
+    job.Set("tls_config", Json::Object({{"ca_file", authority},
+                                        {"cert_file", own},
+                                        {"key_file", own},
+                                        {"server_name", "member.ark"}}));
+    tls = fmt::format(
+        "    scheme: https\n    tls_config:\n      ca_file: {0}\n      cert_file: {1}\n"
+        "      key_file: {1}\n      server_name: member.ark\n",
+        Json(authority).Dump(), Json(own).Dump());
+  }
   // YAML takes JSON, both as a whole and for quoting.
   call.Report(
       Json::Object(
@@ -48,8 +65,8 @@ scrape_configs:
     file_sd_configs:
       - files:
           - {}
-)",
-                  Json(dashboard).Dump(), Json(rules).Dump(), Json(targets).Dump()));
+{})",
+                  Json(dashboard).Dump(), Json(rules).Dump(), Json(targets).Dump(), tls));
   return {};
 }
 
@@ -66,8 +83,9 @@ Status Targets(Invocation& call) {
     for (const Json& group : written) {
       groups.Push(group);
       for (const Json& address : group["targets"].Elements()) {
-        table.push_back(
-            {daemon.name, fmt::format("http://{}/metrics", address.AsString().value_or(""))});
+        const std::string target = address.AsString().value_or("");
+        table.push_back({daemon.name, fmt::format("{}://{}/metrics",
+                                                  IsLoopback(target) ? "http" : "https", target)});
       }
     }
   }

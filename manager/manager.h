@@ -72,6 +72,7 @@ class Manager {
   Task<Result<v1::RegisterDeviceResponse>> RegisterDevice(v1::RegisterDeviceRequest request);
   Task<Result<v1::RegisterStoreResponse>> RegisterStore(v1::RegisterStoreRequest request);
   Task<Result<v1::PoolRecord>> CreatePool(v1::CreatePoolRequest request);
+  Task<Result<v1::PoolRecord>> SetPool(v1::SetPoolRequest request);
   Task<Result<v1::PoolRecord>> RemovePool(v1::RemovePoolRequest request);
   Task<Result<v1::DeviceRecord>> ChangeDevice(v1::ChangeDeviceRequest request);
   Task<Result<v1::RemoveNodeResponse>> RemoveNode(v1::RemoveNodeRequest request);

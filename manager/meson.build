@@ -25,9 +25,11 @@ manager_core_dep = declare_dependency(
 
 ark_manager = executable(
   'ark-manager',
+  'daemon/authority.cc',
   'daemon/main.cc',
   'daemon/metrics.cc',
+  'daemon/permissions.cc',
   'daemon/service.cc',
-  dependencies: [manager_core_dep, control_dep, etcd_dep, daemon_dep, flags_dep],
+  dependencies: [manager_core_dep, control_dep, etcd_dep, daemon_dep, daemon_security_dep, flags_dep],
   install: true,
 )

@@ -174,6 +174,33 @@ Result<v1::RegisterStoreResponse> EnrolStore(const v1::RegisterStoreRequest& req
   return response;
 }
 
+Error UnknownEncryption() { return {ErrorCode::kInvalid, "encryption is auto, on or off"}; }
+
+Error NoSuchPool(const std::string& name) {
+  return {ErrorCode::kNotFound,
+          fmt::format("pool {} does not exist; see `ark pool ls`", Quote(name))};
+}
+
+Result<v1::PoolRecord> EditPool(const v1::SetPoolRequest& request, const Leader& leader,
+                                Change& change) {
+  const v1::PoolRecord* old = leader.records().FindPool(request.name());
+  if (old == nullptr) return NoSuchPool(request.name());
+  if (!v1::PoolEncryption_IsValid(request.encryption())) return UnknownEncryption();
+  if (old->encryption() == request.encryption()) return *old;
+  v1::PoolRecord record = *old;
+  record.set_encryption(request.encryption());
+  ClusterMap map = *leader.records().map;
+  for (Pool& pool : map.pools) {
+    if (pool.id.value != record.id()) continue;
+    pool.encryption = static_cast<Encryption>(request.encryption());
+    // Running clients fetch a map only when an epoch tells them to.
+    for (Group& group : pool.groups) group.epoch = group.epoch.Next();
+  }
+  change.Put(std::move(map));
+  change.Put(record);
+  return record;
+}
+
 Result<v1::PoolRecord> MakePool(const v1::CreatePoolRequest& request, const Leader& leader,
                                 Change& change) {
   const Records& records = leader.records();
@@ -183,6 +210,7 @@ Result<v1::PoolRecord> MakePool(const v1::CreatePoolRequest& request, const Lead
   const auto refuse = [&](ErrorCode code, std::string_view why) {
     return Error(code, fmt::format("cannot create pool '{}': {}", pool.name(), why));
   };
+  if (!v1::PoolEncryption_IsValid(pool.encryption())) return UnknownEncryption();
   if (records.FindPool(pool.name()) != nullptr) return refuse(ErrorCode::kExists, "it exists");
   if (pool.replicas() < 1 || pool.replicas() > 3 || !v1::FailureDomain_IsValid(pool.domain())) {
     return refuse(ErrorCode::kInvalid, "a pool has 1 to 3 replicas, by device, host or rack");
@@ -219,10 +247,7 @@ Result<v1::PoolRecord> DropPool(const v1::RemovePoolRequest& request, const Lead
                                 Change& change) {
   const Records& records = leader.records();
   const v1::PoolRecord* pool = records.FindPool(request.name());
-  if (pool == nullptr) {
-    return Error(ErrorCode::kNotFound,
-                 fmt::format("pool {} does not exist; see `ark pool ls`", Quote(request.name())));
-  }
+  if (pool == nullptr) return NoSuchPool(request.name());
   for (const auto& [name, id] : records.volume_ids) {
     if (PoolOf(VolumeId(id)).value != pool->id()) continue;
     return Error(ErrorCode::kBusy,
@@ -377,6 +402,10 @@ Task<Result<v1::RegisterStoreResponse>> Manager::RegisterStore(v1::RegisterStore
 
 Task<Result<v1::PoolRecord>> Manager::CreatePool(v1::CreatePoolRequest request) {
   return Mutate(AsLeader(), std::move(request), MakePool);
+}
+
+Task<Result<v1::PoolRecord>> Manager::SetPool(v1::SetPoolRequest request) {
+  return Mutate(AsLeader(), std::move(request), EditPool);
 }
 
 Task<Result<v1::PoolRecord>> Manager::RemovePool(v1::RemovePoolRequest request) {

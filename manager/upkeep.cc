@@ -141,6 +141,7 @@ void AddPool(v1::PoolRecord& pool, ClusterMap& map, Change& change) {
   map.pools.push_back({PoolId(static_cast<std::uint16_t>(pool.id())),
                        static_cast<std::uint8_t>(pool.replicas()), pool.shard_bytes(),
                        std::vector<Group>(kPoolGroupsMin)});
+  map.pools.back().encryption = static_cast<Encryption>(pool.encryption());
 }
 
 void MarkRemoved(v1::VolumeRecord& volume, std::int64_t now_ns) {

@@ -6,7 +6,7 @@ first_manager = '127.0.0.1:7400'
 daemons = {
   'agent': [ark_agent, ['--manager', first_manager, '--dir', '/var/lib/ark', '--data', '/var/lib/ark/agent']],
   'chunk': [ark_chunk, ['--manager', first_manager]],
-  'manager': [ark_manager, ['--etcd', '127.0.0.1:2379', '--listen', first_manager]],
+  'manager': [ark_manager, ['--etcd', '127.0.0.1:2379', '--listen', first_manager, '--data', '/var/lib/ark-manager']],
   'nbd': [ark_nbd, ['--dir', '/var/lib/ark']],
   'store': [ark_store, ['--manager', first_manager, '--data', '/var/lib/ark-store']],
 }

@@ -10,6 +10,7 @@
 #include <climits>
 
 #include "base/flags/config_file.h"
+#include "base/flags/etcd_flag.h"
 #include "base/flags/manual.h"
 #include "base/text/ascii.h"
 #include "base/text/quantities.h"
@@ -254,6 +255,22 @@ CLI::Option* AddAddresses(CLI::App& app, const std::string& flag, std::vector<st
   return app.add_option(flag, target, help)
       ->delimiter(',')
       ->transform(CLI::Validator(TidyAddress, ""))
+      ->type_name("HOST:PORT");
+}
+
+CLI::Option* AddEtcdAddresses(CLI::App& app, std::vector<std::string>& target) {
+  const auto tidy = [](std::string& text) {
+    const std::string scheme = Trim(text).starts_with("https://") ? "https://" : "";
+    text = std::string(Trim(text).substr(scheme.size()));
+    std::string problem = TidyAddress(text);
+    text.insert(0, scheme);
+    return problem;
+  };
+  return app
+      .add_option("--etcd", target,
+                  "etcd's client endpoints; off loopback, or after https://, they speak TLS")
+      ->delimiter(',')
+      ->transform(CLI::Validator(tidy, ""))
       ->type_name("HOST:PORT");
 }
 

@@ -7,7 +7,7 @@ namespace ark {
 
 inline void AddMetricsFlags(CLI::App& app, MetricsOptions& metrics) {
   AddAddress(app, "--metrics-listen", metrics.listen,
-             "Serve Prometheus metrics here, to anyone who can connect; port 0 picks one");
+             "Serve Prometheus metrics here, with TLS unless on loopback; port 0 picks one");
   app.add_option("--metrics-target-file", metrics.target_file,
                  "Write that address to this file, for Prometheus's file_sd_configs")
       ->type_name("FILE");

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 #include <prometheus/exposer.h>
 #include <prometheus/metric_family.h>
+#include <prometheus/text_serializer.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -16,6 +17,7 @@
 #include "base/epoll_reactor.h"
 #include "base/log.h"
 #include "base/metrics/process.h"
+#include "base/metrics/tls_port.h"
 #include "base/tcp.h"
 #include "base/text/json.h"
 
@@ -100,9 +102,19 @@ Status CheckAddress(const std::string& address) {
   return {};
 }
 
+// The address is numeric.
+bool OnLoopback(const std::string& address) {
+  return address.starts_with("127.") || address.starts_with("[::1]:");
+}
+
 // Returns the address, with the port that was chosen.
 Result<std::string> Listen(Server& server, const std::string& address) {
   ARK_TRY(CheckAddress(address));
+  if (!OnLoopback(address)) {
+    return ServeOverTls(address, [&server] {
+      return prometheus::TextSerializer().Serialize(server.sources->Collect());
+    });
+  }
   try {
     // Two threads, so that a pair of Prometheus servers need not wait for each other's transfers.
     server.exposer.emplace(std::vector<std::string>{"listening_ports", address, "num_threads", "2",
@@ -160,7 +172,8 @@ Status ServeMetrics(const MetricsOptions& options, const std::string& program,
   });
   const Result<std::string> address = Listen(server, options.listen);
   if (!address) return address.error().While("cannot serve metrics");
-  Log(LogLevel::kInfo, "metrics are at http://{}/metrics", *address);
+  Log(LogLevel::kInfo, "metrics are at {}://{}/metrics", OnLoopback(*address) ? "http" : "https",
+      *address);
   if (options.target_file.empty()) return {};
   // A full disk must not keep a daemon from starting.
   if (const Status written = WriteTarget(options.target_file, *address, name); !written) {

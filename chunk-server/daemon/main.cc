@@ -6,6 +6,7 @@
 #include "base/text/quantities.h"
 #include "chunk-server/daemon/daemon.h"
 #include "chunk-server/daemon/tuning.h"
+#include "proto/control/daemon_security.h"
 
 namespace ark {
 namespace {
@@ -61,7 +62,9 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
     return *status;
   }
   ark::InitDaemon("ark-chunk");
-  if (const auto started = ark::StartMonitoring(monitoring, "ark-chunk", options.name); !started) {
+  ark::Status started = ark::SecureDaemon(options.ark_dir, ark::Role::kStorage, options.managers);
+  if (started) started = ark::StartMonitoring(monitoring, "ark-chunk", options.name);
+  if (!started) {
     fmt::print(stderr, "error: {}\n", started.error().message());
     return 1;
   }

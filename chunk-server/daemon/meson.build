@@ -20,6 +20,6 @@ ark_chunk = executable(
   'main.cc',
   'metrics.cc',
   'server_thread.cc',
-  dependencies: [control_dep, daemon_dep, device_dep, rdma_dep, replication_dep, tuning_dep, flags_dep],
+  dependencies: [control_dep, daemon_dep, daemon_security_dep, device_dep, rdma_dep, replication_dep, tuning_dep, flags_dep],
   install: true,
 )

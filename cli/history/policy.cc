@@ -36,8 +36,17 @@ Status ShowPolicy(Invocation& call) {
   return {};
 }
 
+// Less than `recorded` only after the stores' own administrator has shortened it.
+Duration LockInStores(ManagerClient& manager, const v1::VolumeRecord& volume, Duration recorded) {
+  const auto history = LocateHistory(manager, volume.name());
+  if (!history) return recorded;
+  const auto timeline = history->client.GetTimeline(volume.name(), history->live);
+  return timeline && timeline->warnings.empty() ? timeline->lock : recorded;
+}
+
 // The stores enforce a lock whatever the record says; this only keeps the record truthful.
-Status PlanPolicy(Invocation& call, const v1::VolumeRecord& volume, v1::VolumeChange& change) {
+Status PlanPolicy(Invocation& call, ManagerClient& manager, const v1::VolumeRecord& volume,
+                  v1::VolumeChange& change) {
   ARK_ASSIGN(const RetentionPolicy old, ParsePolicy(volume.retention()));
   const bool off = call.Has("--keep") ? call.Text("--keep") == kNoPolicy : !volume.protect();
   RetentionPolicy next = old;
@@ -49,10 +58,12 @@ Status PlanPolicy(Invocation& call, const v1::VolumeRecord& volume, v1::VolumeCh
     ARK_ASSIGN(next.lock, call.Interval("--lock"));
     ARK_TRY(call.AsUsage(ParsePolicy(FormatPolicy(next))));
   }
-  if (next.lock < old.lock || (off && old.lock > Duration{})) {
+  if ((next.lock < old.lock && LockInStores(manager, volume, old.lock) > next.lock) ||
+      (off && old.lock > Duration{})) {
     return Error(
         ErrorCode::kDenied,
-        fmt::format("the history of '{}' is locked for {}, which nothing can shorten or turn off",
+        fmt::format("the history of '{}' is locked for {}, which nothing can shorten or turn off "
+                    "without the stores' own administrator",
                     volume.name(), FormatDuration(old.lock)));
   }
   if (off && next.lock > Duration{})
@@ -60,9 +71,10 @@ Status PlanPolicy(Invocation& call, const v1::VolumeRecord& volume, v1::VolumeCh
   change.set_id(volume.id());
   change.set_protect(!off);
   change.set_retention(FormatPolicy(next));
-  if (next.lock == old.lock) return {};
-  return call.Confirm(fmt::format("a lock of {} on '{}' can never be shortened or removed",
-                                  FormatDuration(next.lock), volume.name()));
+  if (next.lock <= old.lock) return {};
+  return call.Confirm(
+      fmt::format("a lock of {} on '{}' can never be shortened or removed from here",
+                  FormatDuration(next.lock), volume.name()));
 }
 
 // The manager's record of a removed volume is final, so the stores are told directly.
@@ -115,7 +127,7 @@ Status SetPolicy(Invocation& call) {
       if (!removed.Is(ErrorCode::kNotFound)) return removed;
     }
     ARK_TRY(found);
-    ARK_TRY(PlanPolicy(call, found->volume(), *request.add_changes()));
+    ARK_TRY(PlanPolicy(call, manager, found->volume(), *request.add_changes()));
   }
   ARK_TRY(manager.Call(manager_rpc::kUpdateVolumes, request));
   TellStores(manager, disks);

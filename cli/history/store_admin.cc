@@ -43,18 +43,24 @@ Status ListStores(Invocation& call) {
   ARK_ASSIGN(v1::ClusterStatus status,
              ManagerClient(call.ark_dir()).Call(manager_rpc::kGetStatus, {}));
   std::ranges::sort(*status.mutable_members(), {}, &v1::MemberStatus::name);
+  ARK_ASSIGN(const v1::Catalog catalog,
+             ManagerClient(call.ark_dir()).Call(manager_rpc::kGetCatalog, {}));
   Json json = Json::Array();
-  Table table{{"NAME", "STATE", "HOST", "USED", "CAPACITY", "PATH"}};
+  Table table{{"NAME", "STATE", "HOST", "ADDRESS", "USED", "CAPACITY", "PATH"}};
   for (const v1::MemberStatus& store : status.members()) {
     if (store.role() != "store") continue;
+    const auto record = std::ranges::find(catalog.stores(), store.id(), &v1::StoreRecord::id);
+    const std::string address = record == catalog.stores().end() ? "" : record->rpc_address();
     json.Push(Json::Object({{"name", store.name()},
                             {"state", store.state()},
                             {"host", store.host()},
+                            {"address", address},
                             {"path", store.path()},
                             {"used", store.used_bytes()},
                             {"capacity", store.capacity_bytes()}}));
-    table.push_back({store.name(), store.state(), store.host(), FormatSize(store.used_bytes()),
-                     FormatSize(store.capacity_bytes()), store.path()});
+    table.push_back({store.name(), store.state(), store.host(), address,
+                     FormatSize(store.used_bytes()), FormatSize(store.capacity_bytes()),
+                     store.path()});
   }
   call.Report(json, FormatListing(table));
   return {};

@@ -11,12 +11,14 @@
 
 #include "base/daemon.h"
 #include "base/log.h"
+#include "base/metrics/tls_port.h"
 #include "cli/libvirt/commands.h"
 #include "cli/local/installation.h"
 #include "libvirt-hooks/domain_xml.h"
 #include "libvirt-hooks/hook.h"
 #include "libvirt-hooks/listener.h"
 #include "libvirt-hooks/state.h"
+#include "proto/control/credential_keeper.h"
 #include "restore/subprocess.h"
 
 namespace ark {
@@ -106,6 +108,8 @@ Status RunLibvirtCommand(LibvirtCommand command, Invocation& call) {
       return virt::Freeze(call);
     case LibvirtCommand::kListen:
       InitDaemon("ark-libvirt");
+      FollowManagers(call.ark_dir(), {});
+      SetMetricsCredential(OwnCredentialPath());
       ARK_TRY(StartMonitoring(
           {.metrics = {call.Text("--metrics-listen"), call.Text("--metrics-target-file")}},
           "ark-libvirt", call.Text("--name")));

@@ -58,7 +58,10 @@ std::vector<std::string> DaemonEnvironment(const Daemon& daemon) {
   std::vector<std::string> variables{"ARK_DIR=" + daemon.ark_dir};
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view variable = *entry;
-    if (variable.starts_with("ETCD_") || variable.starts_with("ARK_DIR=")) continue;
+    if (variable.starts_with("ETCD_") || variable.starts_with("ARK_DIR=") ||
+        variable.starts_with("ARK_CREDENTIAL=")) {
+      continue;
+    }
     variables.emplace_back(variable);
   }
   return variables;

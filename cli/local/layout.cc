@@ -64,8 +64,8 @@ Daemon Manager(const std::string& ark_dir, const Layout& layout) {
           ark_dir + "/manager",
           "ark-manager",
           {"--name", "manager", "--etcd", fmt::format("unix:{}", kEtcdSocket), "--listen",
-           AnyPort(layout), "--write-config", ark_dir, "--default-pool",
-           std::to_string(layout.first_chunk_servers), "--expect-stores",
+           AnyPort(layout), "--write-config", ark_dir, "--data", ark_dir + "/manager",
+           "--default-pool", std::to_string(layout.first_chunk_servers), "--expect-stores",
            std::to_string(layout.store_paths.size())},
           {ConfigPath(ark_dir)}};
 }
@@ -77,7 +77,7 @@ Daemon NodeManager(const std::string& ark_dir, const NodeSettings& node) {
           "manager",
           ark_dir + "/manager",
           "ark-manager",
-          {"--name", name, "--etcd", node.etcd, "--listen",
+          {"--name", name, "--data", ark_dir + "/manager", "--etcd", node.etcd, "--listen",
            fmt::format("{}:{}", node.address, node.manager_port)}};
 }
 

@@ -10,6 +10,7 @@
 #include <filesystem>
 
 #include "cli/local/installation.h"
+#include "cli/local/own_authority.h"
 #include "cli/local/supervisor.h"
 #include "cli/terminal.h"
 #include "proto/control/manager_client.h"
@@ -46,6 +47,7 @@ Result<std::vector<std::string>> StartLayout(const std::string& ark_dir, const L
   umask(S_IRWXG | S_IRWXO);
   for (const char* folder : {"/run", "/logs", "/manager"})
     ARK_TRY(MakePrivateFolder(ark_dir + folder));
+  if (!layout.node) ARK_TRY(EnsureOwnAuthority(ark_dir, daemons));
   CatchInterrupts();
   // A full disk must not keep a cluster from starting.
   if (LoadLayout(ark_dir).value_or(std::nullopt) != layout) ARK_TRY(SaveLayout(ark_dir, layout));
@@ -60,6 +62,8 @@ Result<std::vector<std::string>> StartFirstLayout(const std::string& ark_dir,
   for (const Daemon& daemon : daemons) {
     if (!PathExists(daemon.path)) created.push_back(daemon.path);
   }
+  if (!layout.node && !PathExists(ark_dir + "/credentials"))
+    created.push_back(ark_dir + "/credentials");
   auto started = StartLayout(ark_dir, layout);
   if (!started && BringDown(daemons)) {
     std::error_code ignored;
@@ -68,15 +72,18 @@ Result<std::vector<std::string>> StartFirstLayout(const std::string& ark_dir,
   return started;
 }
 
+Status CheckUnused(const std::string& ark_dir) {
+  if (!PathExists(LayoutPath(ark_dir)) && !PathExists(ConfigPath(ark_dir))) return {};
+  return Error(ErrorCode::kExists, fmt::format("{} already belongs to a cluster; 'ark up' starts "
+                                               "its daemons, or set ARK_DIR to another folder",
+                                               ark_dir));
+}
+
 Status CreateNode(const std::string& ark_dir, const NodeSettings& node,
                   const std::vector<std::string>& managers) {
   ARK_TRY(MakePrivateFolder(ark_dir));
   ARK_ASSIGN(const Fd lock, LockFolder(ark_dir));
-  if (PathExists(LayoutPath(ark_dir)) || PathExists(ConfigPath(ark_dir))) {
-    return Error(ErrorCode::kExists, fmt::format("{} already belongs to a cluster; 'ark up' starts "
-                                                 "its daemons, or set ARK_DIR to another folder",
-                                                 ark_dir));
-  }
+  ARK_TRY(CheckUnused(ark_dir));
   if (node.etcd.empty()) ARK_TRY(ManagerClient(managers).Call(manager_rpc::kGetStatus, {}));
   ARK_TRY(WriteClusterConfig(ark_dir, managers));
   ARK_TRY(StartFirstLayout(ark_dir, {.node = node}));

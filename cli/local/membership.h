@@ -23,6 +23,8 @@ Result<std::vector<std::string>> StartLayout(const std::string& ark_dir, const L
 // other options and no space stays taken; only what this call created is removed.
 Result<std::vector<std::string>> StartFirstLayout(const std::string& ark_dir, const Layout& layout);
 
+// kExists if the folder has daemons or managers on record.
+Status CheckUnused(const std::string& ark_dir);
 // Makes this host a node of a larger cluster.
 Status CreateNode(const std::string& ark_dir, const NodeSettings& node,
                   const std::vector<std::string>& managers);

@@ -14,6 +14,8 @@
 #include "cli/command.h"
 #include "cli/local/membership.h"
 #include "cli/local/supervisor.h"
+#include "proto/control/credential.h"
+#include "proto/credential_path.h"
 
 namespace ark {
 namespace {
@@ -171,7 +173,10 @@ Status Up(Invocation& call) {
   ARK_ASSIGN(const Fd lock, LockFolder(ark_dir));
   ARK_ASSIGN(const std::optional<Layout> old, LoadLayout(ark_dir));
   const bool ran_before = PathExists(ark_dir + "/etcd");
-  if (!old && !ran_before && PathExists(ConfigPath(ark_dir))) return NotLocal(ark_dir);
+  // Those of `ark up` name no managers.
+  const bool joined = OwnCredential() != nullptr && !OwnCredential()->managers().empty() &&
+                      PathExists(AuthorityPath(ark_dir));
+  if (!old && !ran_before && (joined || PathExists(ConfigPath(ark_dir)))) return NotLocal(ark_dir);
   ARK_ASSIGN(const Layout layout, ChooseLayout(call, old));
   if (old) {
     ARK_TRY(CheckNothingIsDropped(ark_dir, *old, layout));

@@ -1,6 +1,7 @@
 cli_sources += files(
   'doctor/cluster.cc',
   'doctor/command.cc',
+  'doctor/credentials.cc',
   'doctor/device.cc',
   'doctor/host.cc',
   'doctor/software.cc',

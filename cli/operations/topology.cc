@@ -1,4 +1,4 @@
-// ark cluster, node, device and pool
+// ark node, device and pool
 
 #include <fmt/format.h>
 #include <unistd.h>
@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <climits>
 #include <filesystem>
 #include <map>
 
@@ -28,12 +27,6 @@ Result<v1::Topology> GetTopology(const Invocation& call) {
   return ManagerClient(call.ark_dir()).Call(manager_rpc::kGetTopology, {});
 }
 
-std::string HostName() {
-  std::array<char, HOST_NAME_MAX + 1> name{};
-  gethostname(name.data(), name.size() - 1);
-  return name.data();
-}
-
 Result<std::string> GivenPath(Invocation& call) {
   if (call.Text("PATH").empty()) return call.WrongUsage("PATH is empty");
   std::error_code ignored;
@@ -41,48 +34,6 @@ Result<std::string> GivenPath(Invocation& call) {
       .lexically_normal()
       .parent_path()
       .string();
-}
-
-// Two agents of one name would each take the other's writers for dead. The first node has nobody to
-// ask.
-Status CheckNameIsFree(const std::vector<std::string>& managers, const std::string& name) {
-  const auto status = ManagerClient(managers).Call(manager_rpc::kGetStatus, {}, 5s);
-  if (!status) return {};
-  for (const v1::MemberStatus& member : status->members()) {
-    if (member.role() != "agent" || member.name() != name) continue;
-    return Error(ErrorCode::kExists,
-                 fmt::format("the cluster already has a node '{0}'; give this one another --name, "
-                             "or if that one is gone run 'ark node rm {0}'",
-                             name));
-  }
-  return {};
-}
-
-// The first node and the later ones differ only in what they must be told.
-Status JoinCluster(Invocation& call) {
-  NodeSettings node{.host = HostName(),
-                    .rack = call.Text("--rack"),
-                    .address = call.Text("--address"),
-                    .etcd = call.Text("--etcd")};
-  if (call.Has("--name")) node.host = call.Text("--name");
-  ARK_TRY(call.AsUsage(CheckName(node.host, "node")));
-  if (node.address.empty() ||
-      (node.address.find(':') != std::string::npos && !node.address.ends_with(']'))) {
-    return call.WrongUsage(
-        "--address takes an IP address without a port, such as 10.0.0.5 or [fd00::5]");
-  }
-  ARK_ASSIGN(node.manager_port, call.Number("--port", 1, UINT16_MAX));
-  std::vector<std::string> managers = call.All("--manager");
-  const std::string own = fmt::format("{}:{}", node.address, node.manager_port);
-  if (!node.etcd.empty() && std::ranges::count(managers, own) == 0) managers.push_back(own);
-  if (!PathExists(LayoutPath(call.ark_dir()))) ARK_TRY(CheckNameIsFree(managers, node.host));
-  ARK_TRY(CreateNode(call.ark_dir(), node, managers));
-  call.Report(
-      Json::Object({{"name", node.host}, {"managers", managers}}),
-      fmt::format("Node {} is up. Next: 'ark device add', 'ark store add' and 'ark pool create'.\n"
-                  "Other hosts join with: ark node join --manager {} --address THEIR_IP",
-                  node.host, fmt::join(managers, " --manager ")));
-  return {};
 }
 
 Status ListNodes(Invocation& call) {
@@ -137,6 +88,7 @@ Status RemoveNode(Invocation& call) {
   call.Report(
       Json::Object({{"name", request.host()}, {"devices", removed.devices()}}),
       fmt::format("Removed node {} and its {} devices.", request.host(), removed.devices()));
+  Note(fmt::format("Its credentials stay valid until 'ark credential revoke {}'.", request.host()));
   return {};
 }
 
@@ -317,11 +269,27 @@ const char* DomainOf(const v1::PoolRecord& pool) {
   return v1::FailureDomain_IsValid(pool.domain()) ? kDomains.at(pool.domain()) : "unknown";
 }
 
+// In the order of v1::PoolEncryption.
+constexpr std::array<const char*, 3> kEncryptions{"auto", "on", "off"};
+
+const char* EncryptionOf(const v1::PoolRecord& pool) {
+  return v1::PoolEncryption_IsValid(pool.encryption()) ? kEncryptions.at(pool.encryption())
+                                                       : "unknown";
+}
+
+Result<v1::PoolEncryption> GivenEncryption(Invocation& call) {
+  ARK_ASSIGN(const std::string word,
+             call.Choice("--encryption", {kEncryptions.begin(), kEncryptions.end()}));
+  return static_cast<v1::PoolEncryption>(std::ranges::find(kEncryptions, word) -
+                                         kEncryptions.begin());
+}
+
 Json Describe(const v1::PoolRecord& pool) {
   return Json::Object({{"name", pool.name()},
                        {"replicas", pool.replicas()},
                        {"domain", DomainOf(pool)},
                        {"shard_size", pool.shard_bytes()},
+                       {"encryption", EncryptionOf(pool)},
                        {"host", pool.host().empty() ? Json() : Json(pool.host())}});
 }
 
@@ -341,6 +309,8 @@ Status CreatePool(Invocation& call) {
       static_cast<v1::FailureDomain>(std::ranges::find(kDomains, domain) - kDomains.begin()));
   pool.set_shard_bytes(static_cast<std::uint32_t>(shard_bytes));
   pool.set_host(call.Text("--host"));
+  ARK_ASSIGN(const v1::PoolEncryption encryption, GivenEncryption(call));
+  pool.set_encryption(encryption);
   ARK_ASSIGN(const v1::PoolRecord made,
              ManagerClient(call.ark_dir()).Call(manager_rpc::kCreatePool, request));
   call.Report(Describe(made),
@@ -351,7 +321,8 @@ Status CreatePool(Invocation& call) {
 Status ListPools(Invocation& call) {
   ARK_ASSIGN(const v1::Topology topology, GetTopology(call));
   Json json = Json::Array();
-  Table table{{"NAME", "REPLICAS", "DOMAIN", "SHARD", "VOLUMES", "STORED", "AVAILABLE"}};
+  Table table{
+      {"NAME", "REPLICAS", "DOMAIN", "SHARD", "VOLUMES", "STORED", "AVAILABLE", "ENCRYPTION"}};
   for (const v1::PoolInfo& pool : topology.pools()) {
     const v1::PoolRecord& record = pool.record();
     Json entry = Describe(record);
@@ -363,9 +334,22 @@ Status ListPools(Invocation& call) {
     table.push_back({record.name(), std::to_string(record.replicas()),
                      record.host().empty() ? DomainOf(record) : "on " + record.host(),
                      FormatSize(record.shard_bytes()), std::to_string(pool.volumes()),
-                     FormatSize(pool.stored_bytes()), FormatSize(pool.available_bytes())});
+                     FormatSize(pool.stored_bytes()), FormatSize(pool.available_bytes()),
+                     EncryptionOf(record)});
   }
   call.Report(json, FormatListing(table));
+  return {};
+}
+
+Status SetPool(Invocation& call) {
+  v1::SetPoolRequest request;
+  ARK_ASSIGN(*request.mutable_name(), call.Name("POOL", "pool"));
+  ARK_ASSIGN(const v1::PoolEncryption encryption, GivenEncryption(call));
+  request.set_encryption(encryption);
+  ARK_ASSIGN(const v1::PoolRecord pool,
+             ManagerClient(call.ark_dir()).Call(manager_rpc::kSetPool, request));
+  call.Report(Describe(pool),
+              fmt::format("Encryption of pool {} is {}.", pool.name(), EncryptionOf(pool)));
   return {};
 }
 
@@ -378,29 +362,15 @@ Status RemovePool(Invocation& call) {
   return {};
 }
 
-std::vector<Parameter> NodeParameters(bool first) {
-  const Parameter etcd = Option("--etcd", "HOST:PORT,...",
-                                "etcd's client endpoints; with them, this node runs a manager");
-  const Parameter manager =
-      RepeatedOption("--manager", "HOST:PORT", "Another node's manager, present or planned");
-  return {Option("--address", "IP", "Where the other nodes reach this one").Required(),
-          first ? etcd.Required() : etcd,
-          first ? manager : manager.Required(),
-          Option("--port", "PORT", "Of this node's manager").Default("7400"),
-          Option("--name", "NODE", "By default the host's name"),
-          Option("--rack", "RACK", "Where the host stands")};
-}
-
 const CommandFamily kFamily(Section::kOperations, [] {
   const Parameter device = Argument("DEVICE", "Its id, name or HOST:PATH");
   const Parameter path = Argument("PATH", "An empty block device or file on this host");
   const Parameter size = Option("--size", "SIZE", "Make PATH as a file of this size");
   const Parameter threads = Option("--threads", "N", "Of its chunk server").Default("1");
   const Parameter pool = Argument("POOL", "The pool");
+  const Parameter encryption = Option("--encryption", "auto|on|off",
+                                      "Of its data on the network; auto is off only on loopback");
   return std::vector<Command>{
-      {"cluster init", "Start a cluster of many hosts, with this one first", JoinCluster,
-       NodeParameters(true)},
-      {"node join", "Add this host to a cluster", JoinCluster, NodeParameters(false)},
       {"node ls", "List the hosts", ListNodes},
       {"node rm",
        "Forget a host that is drained or lost",
@@ -422,7 +392,9 @@ const CommandFamily kFamily(Section::kOperations, [] {
        {pool, Option("--replicas", "N", "Copies of the data").Default("3"),
         Option("--domain", "host|rack|device", "No two copies share one").Default("host"),
         Option("--shard-size", "SIZE", "The unit of placement").Default("1M"),
+        encryption.Default("auto"),
         Option("--host", "NODE", "Keep the one copy on this host: a local disk")}},
+      {"pool set", "Change a pool, while guests run", SetPool, {pool, encryption.Required()}},
       {"pool ls", "List the pools", ListPools},
       {"pool rm", "Remove a pool that has no volumes", RemovePool, {pool}}};
 });

@@ -20,10 +20,12 @@
 #include <vector>
 
 #include "base/metrics/metrics.h"
+#include "base/metrics/tls_port.h"
 #include "base/text/names.h"
 #include "frontends/nbdkit/door.h"
 #include "frontends/nbdkit/writers.h"
 #include "proto/agent/preview.h"
+#include "proto/credential_path.h"
 
 namespace ark::gateway {
 namespace {
@@ -156,6 +158,7 @@ int BecomeDaemon() {
     if (!created) return Answer("starting", created.error());
     hub = std::move(*created);
   }
+  SetMetricsCredential(CredentialPath(gateway.ark_dir, "hypervisor"));
   if (Answer("starting", ServeMetrics(gateway.metrics, "ark-nbd", gateway.name)) != 0) return -1;
   TakeOverSignals();
   const std::string& socket = gateway.socket;

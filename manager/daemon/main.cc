@@ -4,10 +4,14 @@
 #include "base/daemon.h"
 #include "base/epoll_reactor.h"
 #include "base/flags/daemon_flags.h"
+#include "base/flags/etcd_flag.h"
 #include "base/flags/monitoring_flags.h"
 #include "base/log.h"
+#include "manager/daemon/authority.h"
 #include "manager/daemon/metrics.h"
 #include "manager/daemon/service.h"
+#include "proto/control/credential_keeper.h"
+#include "proto/control/daemon_security.h"
 #include "proto/control/etcd_store.h"
 #include "proto/control/manager_client.h"
 
@@ -18,6 +22,8 @@ struct Flags {
   std::vector<std::string> etcd;
   std::string listen = "127.0.0.1:0";
   std::string config_dir;
+  std::string ark_dir;
+  std::string data;
   ManagerOptions options{.name = ""};
   Monitoring monitoring;
 };
@@ -29,6 +35,9 @@ struct Flags {
 
 // Everything that matters is in etcd, so the process ends without unwinding, as it may in a crash.
 [[noreturn]] void Serve(Flags flags) {
+  // It follows itself, once it has an address.
+  const Status secured = SecureDaemon(flags.ark_dir, Role::kManager, {}, flags.data);
+  if (!secured) Fail(secured.error());
   const Status monitored = StartMonitoring(flags.monitoring, "ark-manager", flags.options.name);
   if (!monitored) Fail(monitored.error());
   const auto created = EpollReactor::Create();
@@ -39,6 +48,7 @@ struct Flags {
   const std::unique_ptr<RpcServer> server =
       RpcServer::Create({.standing = true, .request_bytes_max = 16 << 20});
   Service service(reactor, mailbox, *server, /*alone=*/!flags.config_dir.empty());
+  Authority authority(mailbox, store, *server, /*alone=*/!flags.config_dir.empty());
 
   const Result<std::string> address = server->Start(flags.listen);
   if (!address) Fail(address.error());
@@ -53,6 +63,7 @@ struct Flags {
   service.Start(store, flags.options);
 
   const std::jthread loop([&reactor] { reactor.RunUntil([] { return false; }); });
+  FollowManagers(flags.ark_dir, {*address});
   const MetricsSource metrics([&address](Scrape& scrape) { CollectManager(*address, scrape); });
   WaitForTermination();
   std::_Exit(0);
@@ -65,9 +76,12 @@ int main(int argc, char** argv) {
   ark::Flags flags;
   CLI::App app("Keeps an Ark cluster's volumes and map in etcd, and handles its failures.",
                "ark-manager");
-  ark::AddAddresses(app, "--etcd", flags.etcd, "etcd's client endpoints")->required();
+  ark::AddEtcdAddresses(app, flags.etcd)->required();
   ark::AddAddress(app, "--listen", flags.listen, "Where the others reach it; port 0 picks one");
   app.add_option("--name", flags.options.name, "Unique among the managers; by default its address");
+  app.add_option("--dir", flags.ark_dir, "The folder with its credentials; by default $ARK_DIR")
+      ->type_name("FOLDER");
+  app.add_option("--data", flags.data, "The folder for its audit log")->type_name("FOLDER");
   app.add_option("--write-config", flags.config_dir,
                  "Write FOLDER/cluster.json, naming only itself")
       ->type_name("FOLDER");

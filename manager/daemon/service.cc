@@ -2,9 +2,10 @@
 
 #include <fmt/core.h>
 
-#include <future>
 #include <thread>
 
+#include "manager/daemon/on_loop.h"
+#include "manager/daemon/permissions.h"
 #include "proto/control/admin_client.h"
 #include "proto/control/manager_link.h"
 
@@ -14,24 +15,47 @@ namespace {
 // Tells peers that this manager has not hung.
 constexpr Duration kKeepaliveInterval = 1500ms;
 
-template <typename T>
-Task<> Fulfil(Task<T> task, std::shared_ptr<std::promise<T>> promise) {
-  promise->set_value(co_await task);
+Status VetHeartbeat(const RpcMessage& /*heartbeat*/, const RpcCall& /*call*/) { return {}; }
+Status VetHeartbeat(const v1::AgentHeartbeat& heartbeat, const RpcCall& call) {
+  return CheckSpeaksFor(call.caller(), heartbeat.agent());
 }
 
-// Blocks until the loop has run `action`, which returns a T or a Task<T>.
-template <typename T, typename Action>
-T OnLoop(Mailbox& mailbox, TaskScope& tasks, Action action) {
-  const auto promise = std::make_shared<std::promise<T>>();
-  std::future<T> future = promise->get_future();
-  mailbox.Post([&tasks, action, promise] {
-    if constexpr (std::is_same_v<decltype(action()), Task<T>>) {
-      tasks.Spawn(Fulfil(action(), promise));
-    } else {
-      promise->set_value(action());
+// A request may give a volume's id alone, or beside any name. The audit log wants the true one.
+template <typename Part>
+void NameVolume(const Manager& manager, Part& part) {
+  if (part.id() == 0) return;
+  v1::GetVolumeRequest get;
+  get.set_id(part.id());
+  part.set_name(manager.GetVolume(get).value_or(v1::VolumeAndMap()).volume().name());
+}
+v1::UpdateVolumesRequest Named(const Manager& manager, v1::UpdateVolumesRequest request) {
+  for (v1::VolumeChange& change : *request.mutable_changes()) {
+    const bool audited = change.has_new_name() || change.has_protect() || change.has_retention();
+    if (audited) NameVolume(manager, change);
+  }
+  return request;
+}
+v1::RemoveVolumeRequest Named(const Manager& manager, v1::RemoveVolumeRequest request) {
+  NameVolume(manager, request);
+  for (v1::RemoveVolumeRequest& other : *request.mutable_others()) NameVolume(manager, other);
+  return request;
+}
+
+// What only the records can tell, on the loop's thread.
+template <typename Request>
+Status VetHolder(const Manager& manager, const Request& request, RpcCall& call) {
+  v1::GetVolumeRequest get;
+  get.set_id(request.id());
+  // Otherwise the request fails, or does nothing.
+  const Result<v1::VolumeAndMap> found = manager.GetVolume(get);
+  if (!found || found->volume().writer_epoch() > request.writer_epoch()) return {};
+  const v1::VolumeRecord& volume = found->volume();
+  if constexpr (requires { request.size(); }) {
+    if (request.size() < volume.size()) {
+      call.Audit(fmt::format("shrink volume '{}' to {} bytes", volume.name(), request.size()));
     }
-  });
-  return future.get();
+  }
+  return CheckSpeaksFor(call.caller(), volume.last_agent());
 }
 
 std::string PeerOf(const v1::ServerHeartbeat& heartbeat) {
@@ -82,10 +106,21 @@ void Service::Session::Pump(RpcStream& stream, const RpcMessage& keepalive, Dura
 
 template <typename Request, typename Response, typename Member>
 void Service::Add(const char* path, Member member) {
-  server_.AddUnary<Request>(path, Role::kAnyMember, [this, member](const Request& request) {
+  const auto handler = [this, member](const Request& request, RpcCall& call) -> Result<Response> {
+    if constexpr (requires { Named(*manager_, request); }) {
+      ARK_TRY(
+          Vet(OnLoop<Request>(mailbox_, tasks_, [&] { return Named(*manager_, request); }), call));
+    } else {
+      ARK_TRY(Vet(request, call));
+    }
+    if constexpr (requires { request.writer_epoch(); }) {
+      ARK_TRY(
+          OnLoop<Status>(mailbox_, tasks_, [&] { return VetHolder(*manager_, request, call); }));
+    }
     return OnLoop<Result<Response>>(mailbox_, tasks_,
                                     [&] { return std::invoke(member, *manager_, request); });
-  });
+  };
+  server_.AddUnary<Request>(path, CallersOf(path), handler);
 }
 
 Service::Service(Loop& loop, Mailbox& mailbox, RpcServer& server, bool alone)
@@ -112,6 +147,7 @@ Service::Service(Loop& loop, Mailbox& mailbox, RpcServer& server, bool alone)
   add(manager_rpc::kGetStatus, &Manager::GetStatus);
   add(manager_rpc::kGetTopology, &Manager::GetTopology);
   add(manager_rpc::kCreatePool, &Manager::CreatePool);
+  add(manager_rpc::kSetPool, &Manager::SetPool);
   add(manager_rpc::kRemovePool, &Manager::RemovePool);
   add(manager_rpc::kChangeDevice, &Manager::ChangeDevice);
   add(manager_rpc::kChangeStore, &Manager::ChangeStore);
@@ -120,19 +156,21 @@ Service::Service(Loop& loop, Mailbox& mailbox, RpcServer& server, bool alone)
   add(manager_rpc::kGetRebalance, &Manager::GetRebalance);
   add(manager_rpc::kChangeSettings, &Manager::ChangeSettings);
   add(manager_rpc::kStartScrub, &Manager::StartScrub);
-  server.AddUnary<v1::InspectRequest>(manager_rpc::kInspect.path, Role::kAnyMember,
+  server.AddUnary<v1::InspectRequest>(manager_rpc::kInspect.path,
+                                      CallersOf(manager_rpc::kInspect.path),
                                       [this](const v1::InspectRequest& request) {
                                         return Result<v1::Inspection>(Inspect(request));
                                       });
-  server.AddStream(manager_rpc::kServerSession, Role::kAnyMember, [this](RpcStream& stream) {
-    return Converse<v1::ServerHeartbeat>(stream, v1::ServerUpdate());
-  });
-  server.AddStream(manager_rpc::kAgentSession, Role::kAnyMember, [this](RpcStream& stream) {
-    return Converse<v1::AgentHeartbeat>(stream, v1::Catalog());
-  });
-  server.AddStream(manager_rpc::kStoreSession, Role::kAnyMember, [this](RpcStream& stream) {
-    return Converse<v1::StoreHeartbeat>(stream, v1::Catalog());
-  });
+  server.AddStream(manager_rpc::kServerSession, CallersOf(manager_rpc::kServerSession),
+                   [this](RpcCall& stream) {
+                     return Converse<v1::ServerHeartbeat>(stream, v1::ServerUpdate());
+                   });
+  server.AddStream(
+      manager_rpc::kAgentSession, CallersOf(manager_rpc::kAgentSession),
+      [this](RpcCall& stream) { return Converse<v1::AgentHeartbeat>(stream, v1::Catalog()); });
+  server.AddStream(
+      manager_rpc::kStoreSession, CallersOf(manager_rpc::kStoreSession),
+      [this](RpcCall& stream) { return Converse<v1::StoreHeartbeat>(stream, v1::Catalog()); });
 }
 
 v1::Inspection Service::Inspect(const v1::InspectRequest& request) {
@@ -163,10 +201,11 @@ Status Service::Hear(const v1::ServerHeartbeat& heartbeat) {
 
 // This thread reads, and waits for the loop to take each heartbeat, which bounds the mailbox.
 template <typename Heartbeat>
-Status Service::Converse(RpcStream& stream, const RpcMessage& keepalive) {
+Status Service::Converse(RpcCall& stream, const RpcMessage& keepalive) {
   ARK_TRY(OnLoop<Status>(mailbox_, tasks_, [this] { return manager_->Leading(); }));
   Heartbeat first;
   if (!stream.Read(first)) return {};
+  ARK_TRY(VetHeartbeat(first, stream));
   const std::string peer = PeerOf(first);
   const auto session = std::make_shared<Session>();
   ARK_TRY(OnLoop<Status>(mailbox_, tasks_, [&]() -> Status {
@@ -180,7 +219,8 @@ Status Service::Converse(RpcStream& stream, const RpcMessage& keepalive) {
   std::thread writer([&] { session->Pump(stream, keepalive, keepalive_interval_); });
   Status heard;
   for (Heartbeat heartbeat; heard && stream.Read(heartbeat);) {
-    heard = OnLoop<Status>(mailbox_, tasks_, [&] { return Hear(heartbeat); });
+    heard = VetHeartbeat(heartbeat, stream);
+    if (heard) heard = OnLoop<Status>(mailbox_, tasks_, [&] { return Hear(heartbeat); });
   }
   mailbox_.Post([this, peer, session, first, refused = !heard] {
     const auto found = sessions_.find(peer);

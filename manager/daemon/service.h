@@ -48,7 +48,7 @@ class Service {
   template <typename Request, typename Response, typename Member>
   void Add(const char* path, Member member);
   template <typename Heartbeat>
-  Status Converse(RpcStream& stream, const RpcMessage& keepalive);
+  Status Converse(RpcCall& stream, const RpcMessage& keepalive);
   Status Hear(const v1::ServerHeartbeat& heartbeat);
   template <typename Heartbeat>
   Status Hear(const Heartbeat& heartbeat) {

@@ -374,3 +374,19 @@ tests:
             exp_annotations:
               summary: The cluster has not been healthy for half an hour.
               runbook: docs/runbook.md#arkclusterunhealthy
+
+  - name: a certificate that is not being renewed
+    interval: 5m
+    input_series:
+      - {series: 'ark_certificate_expiry_timestamp_seconds{job="ark", instance="a"}', values: 864000x30}
+      - {series: 'ark_certificate_expiry_timestamp_seconds{job="ark", instance="b"}', values: 5184000x30}
+      - {series: 'ark_certificate_expiry_timestamp_seconds{job="ark", instance="c"}', values: 3600+300x30}
+    alert_rule_test:
+      - {alertname: ArkCertificateExpiring, eval_time: 30m}
+      - alertname: ArkCertificateExpiring
+        eval_time: 2h
+        exp_alerts:
+          - exp_labels: {job: ark, instance: a, severity: warning}
+            exp_annotations:
+              summary: The certificate of a expires within 14 days.
+              runbook: docs/runbook.md#arkcertificateexpiring

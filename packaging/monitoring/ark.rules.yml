@@ -188,3 +188,13 @@ groups:
         annotations:
           summary: The cluster has not been healthy for half an hour.
           runbook: docs/runbook.md#arkclusterunhealthy
+      # A certificate is renewed with 60 days left, unless its holder has a shorter period.
+      - alert: ArkCertificateExpiring
+        expr: >-
+          min by (job, instance) (ark_certificate_expiry_timestamp_seconds
+            and changes(ark_certificate_expiry_timestamp_seconds[1d]) == 0) - time() < 14 * 86400
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: The certificate of {{ $labels.instance }} expires within 14 days.
+          runbook: docs/runbook.md#arkcertificateexpiring

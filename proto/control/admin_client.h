@@ -10,6 +10,7 @@ namespace ark::manager_rpc {
 // clang-format off
 inline constexpr Method<v1::GetTopologyRequest, v1::Topology> kGetTopology{"/ark.v1.Admin/GetTopology"};
 inline constexpr Method<v1::CreatePoolRequest, v1::PoolRecord> kCreatePool{"/ark.v1.Admin/CreatePool"};
+inline constexpr Method<v1::SetPoolRequest, v1::PoolRecord> kSetPool{"/ark.v1.Admin/SetPool"};
 inline constexpr Method<v1::RemovePoolRequest, v1::PoolRecord> kRemovePool{"/ark.v1.Admin/RemovePool"};
 inline constexpr Method<v1::ChangeDeviceRequest, v1::DeviceRecord> kChangeDevice{"/ark.v1.Admin/ChangeDevice"};
 inline constexpr Method<v1::ChangeStoreRequest, v1::ChangeStoreResponse> kChangeStore{"/ark.v1.Admin/ChangeStore"};

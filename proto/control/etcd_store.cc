@@ -2,7 +2,9 @@
 
 #include <optional>
 
+#include "proto/access/credentials.h"
 #include "proto/control/admin.pb.h"
+#include "proto/control/credential.h"
 #include "proto/control/etcd.pb.h"
 
 namespace ark {
@@ -17,6 +19,23 @@ constexpr std::size_t kQueuedCallsMax = 256;
 constexpr Duration kQuickLimit = 900ms;
 constexpr Duration kCommitLimit = 2s;
 constexpr Duration kBulkLimit = 10s;
+constexpr std::string_view kTlsScheme = "https://";
+
+bool IsLocal(const std::string& endpoint) {
+  return endpoint.starts_with("unix:") || endpoint.starts_with("localhost:") ||
+         IsLoopback(endpoint);
+}
+
+// On this host, etcd speaks TLS only if its address says so. Elsewhere it always does.
+std::shared_ptr<RpcChannel> Dial(std::string endpoint) {
+  ChannelOptions options{.server = Role::kEtcd, .standing = true};
+  if (endpoint.starts_with(kTlsScheme)) {
+    endpoint.erase(0, kTlsScheme.size());
+  } else if (IsLocal(endpoint)) {
+    options.foreign = TlsFiles();
+  }
+  return RpcChannel::To(endpoint, std::move(options));
+}
 
 void InspectEndpoint(RpcChannel& channel, v1::EtcdEndpoint& endpoint) {
   const BootTime asked = SystemClock().Now();
@@ -36,7 +55,7 @@ void InspectEndpoint(RpcChannel& channel, v1::EtcdEndpoint& endpoint) {
 EtcdStore::EtcdStore(Loop& loop, Mailbox& mailbox, const std::vector<std::string>& endpoints)
     : loop_(loop), mailbox_(mailbox) {
   for (const std::string& endpoint : endpoints) {
-    channels_.push_back(RpcChannel::To(endpoint, {.server = Role::kEtcd, .standing = true}));
+    channels_.push_back(Dial(endpoint));
     addresses_.emplace_back(endpoint);
   }
   for (int i = 0; i < kThreads; ++i) threads_.emplace_back([this] { Work(); });
@@ -75,6 +94,11 @@ void EtcdStore::Work() {
 Status EtcdStore::CallSomeEndpoint(const char* method, const RpcMessage& request,
                                    RpcMessage& response, Duration limit) {
   std::size_t index = current_;
+  if (!IsLocal(addresses_[index]) && OwnCredential() == nullptr) {
+    return Error(ErrorCode::kUnavailable,
+                 "etcd at " + addresses_[index] +
+                     " takes a credential; run 'ark cluster init' or 'ark node join' first");
+  }
   const Status outcome = channels_[index]->Call(method, request, response, limit);
   if (OutcomeUnknown(outcome))
     current_.compare_exchange_strong(index, (index + 1) % channels_.size());

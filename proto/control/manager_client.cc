@@ -13,6 +13,8 @@
 
 #include "base/fd.h"
 #include "proto/cluster_folder.h"
+#include "proto/control/credential.h"
+#include "proto/control/credential_keeper.h"
 #include "proto/control/manager_route.h"
 
 namespace ark {
@@ -113,7 +115,13 @@ std::uint64_t NewRequestId() {
 Result<std::vector<std::string>> ManagerClient::Addresses() {
   std::vector<std::string> addresses = addresses_;
   if (addresses.empty()) {
-    ARK_ASSIGN(addresses, ReadClusterConfig(ark_dir_));
+    Result<std::vector<std::string>> listed = ReadClusterConfig(ark_dir_);
+    // A workstation has a credential, and no cluster.json.
+    const auto own = OwnCredential();
+    if (listed.Is(ErrorCode::kUnavailable) && own && !own->managers().empty()) {
+      listed = own->managers();
+    }
+    ARK_ASSIGN(addresses, std::move(listed));
   }
   const std::lock_guard lock(mutex_);
   std::erase_if(channels_,
@@ -143,6 +151,7 @@ Status ManagerClient::CallLeader(const char* path, const RpcMessage& request, Rp
           path, request, response, addresses.size() > 1 ? std::min(left, kAttemptLimit) : left);
       const bool later = outcome.Is(ErrorCode::kBehind) || outcome.Is(ErrorCode::kTimedOut);
       if (!later && !outcome.Is(ErrorCode::kUnavailable)) {
+        AfterManagerCall(*this);
         const std::lock_guard lock(mutex_);
         leader_ = address;
         return outcome;

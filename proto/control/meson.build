@@ -1,12 +1,25 @@
+access_pb = custom_target(
+  input: 'access.proto',
+  output: ['access.pb.cc', 'access.pb.h'],
+  command: protoc_command,
+)
+rpc_needs = [json_dep, protobuf_dep, wire_dep]
 rpc_dep = declare_dependency(
-  dependencies: [base_dep, protobuf_dep],
+  sources: access_pb[1],
+  dependencies: rpc_needs,
   link_with: static_library(
     'rpc',
+    'audit_log.cc',
+    'certificates.cc',
+    'credential.cc',
+    'enrolment.cc',
+    'gatekeeper.cc',
     'roles.cc',
     'rpc.cc',
+    'rpc_server.cc',
+    access_pb,
     dependencies: [
-      base_dep,
-      protobuf_dep,
+      rpc_needs,
       dependency('absl_synchronization', include_type: 'system'),
       dependency('grpc++', include_type: 'system'),
     ],
@@ -29,10 +42,16 @@ control_dep = declare_dependency(
   dependencies: [control_messages_dep, rpc_dep],
   link_with: static_library(
     'control',
+    'credential_keeper.cc',
     'manager_client.cc',
     'manager_link.cc',
     dependencies: [control_messages_dep, rpc_dep, dependency('nlohmann_json')],
   ),
+)
+
+daemon_security_dep = declare_dependency(
+  dependencies: [control_dep, metrics_dep],
+  link_with: static_library('daemon-security', 'daemon_security.cc', dependencies: [control_dep, metrics_dep]),
 )
 
 admin_pb = custom_target(

@@ -10,11 +10,7 @@
 #include <grpcpp/impl/codegen/client_unary_call.h>
 #include <grpcpp/impl/codegen/proto_utils.h>
 #include <grpcpp/security/credentials.h>
-#include <grpcpp/security/server_credentials.h>
-#include <grpcpp/server.h>
-#include <grpcpp/server_builder.h>
-#include <grpcpp/server_context.h>
-#include <grpcpp/support/method_handler.h>
+#include <grpcpp/security/tls_credentials_options.h>
 #include <grpcpp/support/sync_stream.h>
 
 #include <atomic>
@@ -24,6 +20,8 @@
 #include <optional>
 
 #include "base/log.h"
+#include "proto/control/credential.h"
+#include "proto/control/rpc_internal.h"
 #include "proto/versions.h"
 
 namespace ark {
@@ -31,58 +29,18 @@ namespace {
 
 using grpc::internal::RpcMethod;
 
-constexpr int kMessageBytesMax = 64 << 20;
-// Every call has a thread, so this bounds what a flood of calls can take.
-constexpr int kServerThreadsMax = 16384;
-// A peer that vanishes without a reset is given up after twice this.
-constexpr int kKeepaliveMs = 20'000;
-constexpr int kConnectLimitMs = 3000;
-// Our error code travels in the status details, after this.
-constexpr std::string_view kCodePrefix = "ark:";
-// Metadata. A call has "OLDEST-NEWEST", which etcd ignores, and its answer the version agreed on.
-constexpr const char* kVersionsKey = "ark-versions";
-constexpr const char* kVersionKey = "ark-version";
+using rpc_internal::kCodePrefix;
+using rpc_internal::kKeepaliveMs;
+using rpc_internal::kVersionsKey;
+namespace tls = grpc::experimental;
 
-void OfferVersions(grpc::ClientContext& context) {
+constexpr int kAnswerBytesMax = 64 << 20;
+constexpr int kConnectLimitMs = 3000;
+
+void AddMetadata(grpc::ClientContext& context, const ChannelOptions& options) {
+  for (const auto& [key, value] : options.metadata) context.AddMetadata(key, value);
   context.AddMetadata(kVersionsKey,
                       fmt::format("{}-{}", kControlVersions.oldest, kControlVersions.newest));
-}
-
-// A caller that names none, such as a general gRPC tool, is taken to speak the first.
-Status AnswerVersions(grpc::ServerContext& context) {
-  VersionRange offered;
-  const auto& metadata = context.client_metadata();
-  if (const auto found = metadata.find(kVersionsKey); found != metadata.end()) {
-    const char* end = found->second.end();
-    auto parsed = std::from_chars(found->second.begin(), end, offered.oldest);
-    const bool dash = parsed.ec == std::errc() && parsed.ptr != end && *parsed.ptr == '-';
-    if (dash) parsed = std::from_chars(parsed.ptr + 1, end, offered.newest);
-    if (!dash || parsed.ec != std::errc() || parsed.ptr != end || offered.oldest > offered.newest) {
-      return Error(ErrorCode::kInvalid, fmt::format("{} is not OLDEST-NEWEST", kVersionsKey));
-    }
-  }
-  ARK_ASSIGN(const std::uint64_t version,
-             AgreeOnVersion("the control protocol", offered, kControlVersions));
-  context.AddInitialMetadata(kVersionKey, std::to_string(version));
-  return {};
-}
-
-void PrepareGrpc() {
-  static std::once_flag once;
-  std::call_once(once, [] {
-    gpr_set_log_function(
-        [](gpr_log_func_args* line) { Log(LogLevel::kDebug, "grpc: {}", line->message); });
-    // Debian builds this debugging aid in, and it makes each of gRPC's locks dear.
-    absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
-    // Never undone: shutting gRPC down with its last channel costs every command time.
-    grpc_init();
-  });
-}
-
-grpc::Status ToGrpc(const Status& status) {
-  if (status) return grpc::Status::OK;
-  return {grpc::StatusCode::ABORTED, status.error().message().substr(0, 2000),
-          fmt::format("{}{}", kCodePrefix, static_cast<int>(status.error().code()))};
 }
 
 ErrorCode NearestCode(grpc::StatusCode code) {
@@ -117,6 +75,12 @@ Status FromGrpc(const grpc::Status& status, const std::string& address) {
   }
   std::string cause = status.error_message();
   if (cause.find("Connection refused") != std::string::npos) cause = "connection refused";
+  if (const auto own = OwnCredential(); own && own->identity.expires < SystemClock().WallNow()) {
+    cause = fmt::format("the credential of '{}' has expired; it takes a new token or credential",
+                        own->identity.name);
+  } else if (cause.find("CERTIFICATE_VERIFY_FAILED") != std::string::npos) {
+    cause = "its certificate has expired, or is another cluster's";
+  }
   if (status.error_code() == grpc::StatusCode::UNIMPLEMENTED) {
     cause = "it does not know this request, so it is of an older release or another kind";
   }
@@ -126,9 +90,10 @@ Status FromGrpc(const grpc::Status& status, const std::string& address) {
 
 class ClientStream final : public RpcClientStream {
  public:
-  ClientStream(std::shared_ptr<grpc::Channel> channel, std::string address, const char* method)
+  ClientStream(std::shared_ptr<grpc::Channel> channel, std::string address, const char* method,
+               const ChannelOptions& options)
       : channel_(std::move(channel)), address_(std::move(address)) {
-    OfferVersions(context_);
+    AddMetadata(context_, options);
     stream_.reset(grpc::internal::ClientReaderWriterFactory<RpcMessage, RpcMessage>::Create(
         channel_.get(), RpcMethod(method, RpcMethod::BIDI_STREAMING), &context_));
   }
@@ -160,136 +125,169 @@ class ClientStream final : public RpcClientStream {
   std::optional<Status> outcome_;
 };
 
+// Stands in for the check of the host's name, since addresses change and roles do not.
+class RoleVerifier final : public tls::ExternalCertificateVerifier {
+ public:
+  explicit RoleVerifier(Role wanted) : wanted_(wanted) {}
+
+  bool Verify(tls::TlsCustomVerificationCheckRequest* request,
+              std::function<void(grpc::Status)> /*later*/, grpc::Status* outcome) override {
+    const grpc::string_ref certificate = request->peer_cert();
+    const Identity server =
+        ReadIdentity({certificate.data(), certificate.size()}).value_or(Identity());
+    if (!server.Is(wanted_)) {
+      *outcome = {grpc::StatusCode::UNAUTHENTICATED,
+                  fmt::format("'{}' answers there, which is no {}", server.name, NameOf(wanted_))};
+    } else if (OwnCredential()->Revokes(server.serial)) {
+      *outcome = {grpc::StatusCode::UNAUTHENTICATED,
+                  fmt::format("'{}' answers there, which has been revoked", server.name)};
+    }
+    return true;
+  }
+  void Cancel(tls::TlsCustomVerificationCheckRequest* /*request*/) override {}
+
+ private:
+  const Role wanted_;
+};
+
+using Security = std::shared_ptr<grpc::ChannelCredentials>;
+
+Security MemberSecurity(const Credential* own, Role server) {
+  if (own == nullptr) return grpc::InsecureChannelCredentials();
+  tls::TlsChannelCredentialsOptions options;
+  options.set_certificate_provider(std::make_shared<tls::StaticDataCertificateProvider>(
+      own->authority, std::vector<tls::IdentityKeyCertPair>{{own->key, own->certificate}}));
+  options.watch_root_certs();
+  options.watch_identity_key_cert_pairs();
+  options.set_check_call_host(false);
+  options.set_certificate_verifier(tls::ExternalCertificateVerifier::Create<RoleVerifier>(server));
+  return tls::TlsCredentials(options);
+}
+
+Result<Security> ForeignSecurity(const TlsFiles& files) {
+  if (files.authority.empty()) return grpc::InsecureChannelCredentials();
+  grpc::SslCredentialsOptions options;
+  ARK_ASSIGN(options.pem_root_certs, ReadSmallFile(files.authority));
+  if (!files.certificate.empty() || !files.key.empty()) {
+    ARK_ASSIGN(options.pem_cert_chain, ReadSmallFile(files.certificate));
+    ARK_ASSIGN(options.pem_private_key, ReadSmallFile(files.key));
+  }
+  // gRPC would trust the system's authorities, or abort.
+  if (options.pem_root_certs.empty() ||
+      options.pem_cert_chain.empty() != options.pem_private_key.empty()) {
+    return Error(ErrorCode::kInvalid, "one of the files for TLS is empty");
+  }
+  return grpc::SslCredentials(options);
+}
+
+class FailedStream final : public RpcClientStream {
+ public:
+  explicit FailedStream(Error error) : error_(std::move(error)) {}
+  bool Read(RpcMessage& /*message*/) override { return false; }
+  bool Write(const RpcMessage& /*message*/) override { return false; }
+  void Cancel() override {}
+  bool cancelled() const override { return false; }
+  void WritesDone() override {}
+  Status Finish() override { return error_; }
+
+ private:
+  const Error error_;
+};
+
 class Channel final : public RpcChannel {
  public:
-  Channel(std::string address, const ChannelOptions& options)
-      : address_(std::move(address)), bulk_(!options.standing) {}
+  Channel(std::string address, ChannelOptions options)
+      : address_(std::move(address)), options_(std::move(options)) {}
 
   Status Call(const char* method, const RpcMessage& request, RpcMessage& response,
               Duration limit) override {
+    ARK_ASSIGN(const std::shared_ptr<grpc::Channel> channel, Usable());
     grpc::ClientContext context;
-    OfferVersions(context);
+    AddMetadata(context, options_);
     context.set_deadline(std::chrono::system_clock::now() + limit);
-    const std::shared_ptr<grpc::Channel> channel = Usable();
-    return FromGrpc(
-        grpc::internal::BlockingUnaryCall(channel.get(), RpcMethod(method, RpcMethod::NORMAL_RPC),
-                                          &context, request, &response),
-        address_);
+    const grpc::Status status = grpc::internal::BlockingUnaryCall(
+        channel.get(), RpcMethod(method, RpcMethod::NORMAL_RPC), &context, request, &response);
+    if (status.ok() && options_.server == Role::kManager) NoteRevision(context);
+    return FromGrpc(status, address_);
   }
 
   std::unique_ptr<RpcClientStream> Open(const char* method) override {
-    return std::make_unique<ClientStream>(Usable(), address_, method);
+    const auto channel = Usable();
+    if (!channel) return std::make_unique<FailedStream>(channel.error());
+    return std::make_unique<ClientStream>(*channel, address_, method, options_);
   }
 
  private:
+  static void NoteRevision(const grpc::ClientContext& context) {
+    const auto& metadata = context.GetServerInitialMetadata();
+    const auto found = metadata.find(rpc_internal::kRevisionKey);
+    if (found == metadata.end()) return;
+    std::uint64_t revision = 0;
+    std::from_chars(found->second.begin(), found->second.end(), revision);
+    NoteRevisionHeard(revision);
+  }
+
   // A channel that has failed refuses calls until its own retry succeeds, which nothing drives
-  // between blocking calls. A new one connects at once.
-  std::shared_ptr<grpc::Channel> Usable() {
+  // between blocking calls. A new one connects at once. So does a new credential, which may have
+  // revoked the server; calls in progress keep the old connection.
+  Result<std::shared_ptr<grpc::Channel>> Usable() {
     const std::lock_guard lock(mutex_);
-    if (channel_ && channel_->GetState(false) != GRPC_CHANNEL_TRANSIENT_FAILURE) return channel_;
+    const auto own = options_.foreign ? nullptr : OwnCredential();
+    if (channel_ && own == made_with_ &&
+        channel_->GetState(false) != GRPC_CHANNEL_TRANSIENT_FAILURE) {
+      return channel_;
+    }
     grpc::ChannelArguments arguments;
+    Security security;
+    if (options_.foreign) {
+      ARK_ASSIGN(security, ForeignSecurity(*options_.foreign));
+      const std::string& name = options_.foreign->server_name;
+      if (!name.empty()) arguments.SetSslTargetNameOverride(name);
+    } else {
+      ARK_TRY(CredentialLack());
+      security = MemberSecurity(own.get(), options_.server);
+    }
     arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
     arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
     arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
-    arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, bulk_ ? 1 : 0);
+    arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, options_.standing ? 0 : 1);
     arguments.SetInt(GRPC_ARG_ENABLE_CHANNELZ, 0);
-    arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
+    // xDS gives its routes as such a configuration.
+    arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, !address_.starts_with("xds:"));
     // Despite its name, the limit for connecting, and so for how long Open() can block.
     arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, kConnectLimitMs);
     arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);
     arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveMs);
-    arguments.SetMaxReceiveMessageSize(kMessageBytesMax);
-    channel_ = grpc::CreateCustomChannel(address_, grpc::InsecureChannelCredentials(), arguments);
+    arguments.SetMaxReceiveMessageSize(kAnswerBytesMax);
+    channel_ = grpc::CreateCustomChannel(address_, security, arguments);
+    made_with_ = own;
     return channel_;
   }
 
   const std::string address_;
-  const bool bulk_;
+  const ChannelOptions options_;
   std::mutex mutex_;
   std::shared_ptr<grpc::Channel> channel_;
-};
-
-using RawServerStream = grpc::ServerReaderWriter<RpcMessage, RpcMessage>;
-
-class ServerStream final : public RpcCall {
- public:
-  ServerStream(grpc::ServerContext& context, RawServerStream& stream)
-      : context_(context), stream_(stream) {}
-  bool Read(RpcMessage& message) override { return stream_.Read(&message); }
-  bool Write(const RpcMessage& message) override { return stream_.Write(message); }
-  void Cancel() override { context_.TryCancel(); }
-  bool cancelled() const override { return context_.IsCancelled(); }
-  const Identity& caller() const override { return caller_; }
-  void Audit(std::string act) override { Log(LogLevel::kInfo, "audit: {}", act); }
-
- private:
-  const Identity caller_{.role = Role::kAnyMember};
-  grpc::ServerContext& context_;
-  RawServerStream& stream_;
-};
-
-class Server final : public RpcServer, private grpc::Service {
- public:
-  explicit Server(bool bulk) : bulk_(bulk) {}
-  ~Server() override {
-    if (server_) server_->Shutdown(std::chrono::system_clock::now());
-  }
-
-  void AddStream(const char* method, Role /*callers*/,
-                 std::function<Status(RpcCall&)> handler) override {
-    auto run = [handler = std::move(handler)](Server* /*self*/, grpc::ServerContext* context,
-                                              RawServerStream* raw) {
-      if (const Status agreed = AnswerVersions(*context); !agreed) return ToGrpc(agreed);
-      ServerStream stream(*context, *raw);
-      return ToGrpc(handler(stream));
-    };
-    AddMethod(new grpc::internal::RpcServiceMethod(
-        method, RpcMethod::BIDI_STREAMING,
-        new grpc::internal::BidiStreamingHandler<Server, RpcMessage, RpcMessage>(run, this)));
-  }
-
-  Result<std::string> Start(const std::string& address) override {
-    const std::size_t colon = address.rfind(':');
-    if (colon == std::string::npos) {
-      return Error(ErrorCode::kInvalid, fmt::format("address '{}' is not HOST:PORT", address));
-    }
-    grpc::ResourceQuota quota;
-    quota.SetMaxThreads(kServerThreadsMax);
-    grpc::ServerBuilder builder;
-    int port = 0;
-    builder.AddListeningPort(address, grpc::InsecureServerCredentials(), &port)
-        .SetResourceQuota(quota)
-        .SetMaxReceiveMessageSize(kMessageBytesMax)
-        .AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0)
-        .AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs)
-        .AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveMs)
-        .AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0)
-        .AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, bulk_ ? 1 : 0)
-        .RegisterService(this);
-    server_ = builder.BuildAndStart();
-    if (!server_ || port == 0) {
-      return Error(ErrorCode::kUnavailable,
-                   fmt::format("cannot listen on {}: it is in use, or not an address of this host",
-                               address));
-    }
-    return fmt::format("{}:{}", address.substr(0, colon), port);
-  }
-
- private:
-  const bool bulk_;
-  std::unique_ptr<grpc::Server> server_;
+  std::shared_ptr<const Credential> made_with_;
 };
 
 }  // namespace
 
-std::shared_ptr<RpcChannel> RpcChannel::To(const std::string& address, ChannelOptions options) {
-  PrepareGrpc();
-  return std::make_shared<Channel>(address, options);
+void rpc_internal::PrepareGrpc() {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    gpr_set_log_function(
+        [](gpr_log_func_args* line) { Log(LogLevel::kDebug, "grpc: {}", line->message); });
+    // Debian builds this debugging aid in, and it makes each of gRPC's locks dear.
+    absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+    // Never undone: shutting gRPC down with its last channel costs every command time.
+    grpc_init();
+  });
 }
 
-std::unique_ptr<RpcServer> RpcServer::Create(ServerOptions options) {
-  PrepareGrpc();
-  return std::make_unique<Server>(!options.standing);
+std::shared_ptr<RpcChannel> RpcChannel::To(const std::string& address, ChannelOptions options) {
+  rpc_internal::PrepareGrpc();
+  return std::make_shared<Channel>(address, std::move(options));
 }
 
 }  // namespace ark

@@ -192,6 +192,16 @@ class Cluster:
         small = "--device-size" not in arguments and not (self.dir / "local.json").exists()
         return self.json("up", *(["--device-size", "512M"] if small else []), *arguments)
 
+    def token(self, node, roles="hypervisor,storage", *options):
+        return self.ark("node", "token", node, "--role", roles, *options).stdout
+
+    def join(self, sponsor, node, *options, roles="administrator,hypervisor,storage"):
+        """Makes this folder a node of the sponsor's cluster."""
+        return self.ark("node", "join", "--token", "-", *options, input=sponsor.token(node, roles))
+
+    def credential(self, role):
+        return self.dir / "credentials" / role / "credential.pem"
+
     def new_name(self):
         self._volumes += 1
         return f"vol{self._volumes}"

@@ -20,6 +20,8 @@ as() { setpriv --reuid "$1" --clear-groups --regid nogroup "${@:2}"; }
 
 [[ -z $(systemctl list-units --plain --no-legend --state=active 'ark-*') ]]
 
+ARK_DIR=/var/lib/ark ark cluster init --credentials-only --address 127.0.0.1
+
 echo 'alow-uid = ["nobody"]' >>/etc/ark/agent.toml
 systemctl start ark-agent
 eventually property_is ark-agent ActiveState failed
@@ -51,6 +53,15 @@ as nobody ark exec qemu-io -f raw -c 'read -P 1 0 4M' ark://rescued
 gateway='nbd+unix:///ark/db?socket=/var/lib/ark/nbd.sock'
 as nobody qemu-io -f raw -c 'read -P 2 0 4M' -c 'write -P 3 0 1M' "$gateway"
 if as daemon qemu-io -f raw -c 'read 0 4k' "$gateway"; then false; fi
+
+# Each daemon renews its own credential, and reads no other.
+ark credential rotate --all --timeout 120 --json | grep '"behind": \[\]'
+if as nobody ark ls; then false; fi
+for role in administrator manager storage; do
+  if runuser -u ark -- cat "/var/lib/ark/credentials/$role/credential.pem"; then false; fi
+done
+if journalctl -u 'ark-*' --grep 'old credential'; then false; fi
+ark audit | grep 'rotate the credentials'
 
 ark libvirt setup | grep 'systemctl enable --now ark-libvirt'
 grep "ARK_DIR='/var/lib/ark'" /etc/libvirt/hooks/qemu.d/ark

@@ -8,7 +8,7 @@ import tomllib
 
 import pytest
 
-from harness import BUILD_DIR, listeners, run, wait_until
+from harness import BUILD_DIR, Cluster, listeners, run, wait_until
 
 DAEMONS = {
     "agent": BUILD_DIR / "agent/ark-agent",
@@ -92,7 +92,7 @@ def test_the_command_line_overrides_the_file_and_a_table_is_for_its_device_alone
     ("chunk", "poll = 100", "bad value for 'poll': .*give a unit"),
     ("chunk", "force = true", "--force is taken only on the command line"),
     ("chunk", 'manager = ["127.0.0.1:1", "127.0.0.1"]', "'manager': '127.0.0.1' is not a HOST"),
-    ("manager", 'etcd = "https://127.0.0.1:2379"', "bad value for 'etcd': .*HOST:PORT"),
+    ("manager", 'etcd = "ftp://127.0.0.1:2379"', "bad value for 'etcd': .*HOST:PORT"),
     ("manager", 'listen = "127.0.0.1:70000"', "bad value for 'listen'"),
     ("manager", "expect-stores = -1", "bad value for 'expect-stores': '-1'"),
     ("manager", "expect-stores = 1.5", "bad value for 'expect-stores': '1.5'"),
@@ -144,6 +144,7 @@ def test_the_shipped_file_is_valid_and_has_every_option(tmp_path, role):
 def test_an_agent_and_a_gateway_serve_from_their_files_alone(cluster, scratch):
     managers = json.loads((cluster.dir / "cluster.json").read_text())["managers"]
     volume = cluster.create()
+    Cluster(scratch).join(cluster, "second", "--credentials-only", roles="hypervisor")
     files = {"agent": f'dir = "{scratch}"\ndata = "{scratch}/agent"\nname = "second"\n'
                       f'manager = {json.dumps(managers)}\nallow-uid = ["nobody"]\n',
              "nbd": f'dir = "{scratch}"\nmetrics-listen = "127.0.0.1:0"\n'

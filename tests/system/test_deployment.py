@@ -3,7 +3,7 @@
 import pytest
 
 from harness import wait_until
-from multihost.site import Node, site_fixture  # noqa: F401
+from multihost.site import EVERY_ROLE, Node, site_fixture  # noqa: F401
 from multihost.writer import Writer
 
 
@@ -17,22 +17,27 @@ def nodes(site):
 
 
 def test_a_cluster_is_built_by_command_and_outlives_its_leaders_host(site, nodes):
+    first, second, third, fourth = nodes
+    managers = [word for node in nodes[:3] for word in ("--manager", f"{node.host.address}:7400")]
+    first.ark("cluster", "init", "--credentials-only", "--name", "host1", *managers)
+    site.founder = first
     site.etcd = site.etcd_members(3)
     for member in site.etcd:
         member.start()
     etcd = ",".join(f"{member.host.address}:2379" for member in site.etcd)
-    first, second, third, fourth = nodes
-    managers = [word for node in nodes[:3] for word in ("--manager", f"{node.host.address}:7400")]
 
-    def enrol(node, *command):
-        node.ark(*command, *managers, "--name", node.host.name, "--address", node.host.address,
-                 "--rack", f"rack-{node.host.name}")
+    def enrol(node, *options, **roles):
+        options += ("--address", node.host.address, "--rack", f"rack-{node.host.name}")
+        if node is first:
+            node.ark("cluster", "init", *options)
+        else:
+            node.join(first, node.host.name, *options, **roles)
         node.ark("device", "add", node.dir / "disk", "--size", "128M")
 
-    enrol(first, "cluster", "init", "--etcd", etcd)
+    enrol(first, "--etcd", etcd)
     first.fails("pool", "create", "default", saying="there are 1")
-    enrol(second, "node", "join", "--etcd", etcd)
-    enrol(third, "node", "join", "--etcd", etcd)
+    enrol(second, "--etcd", etcd, roles=EVERY_ROLE)
+    enrol(third, "--etcd", etcd, roles=EVERY_ROLE)
     for node in (second, third):
         node.ark("store", "add", node.dir / "history")
     first.ark("pool", "create", "default", "--domain", "rack")
@@ -42,9 +47,8 @@ def test_a_cluster_is_built_by_command_and_outlives_its_leaders_host(site, nodes
     writer.write_every_shard()
     writer.start()
 
-    fourth.fails("node", "join", *managers, "--name", "host2", "--address", fourth.host.address,
-                 saying="already has a node 'host2'")
-    enrol(fourth, "node", "join")
+    first.fails("node", "token", "host2", saying="already has a node 'host2'")
+    enrol(fourth)
     with writer.slowly():
         fourth.ark("wait", "--timeout", 60)
     assert all(node["used"] > 0 and node["agent"] == "up" for node in fourth.json("node", "ls"))

@@ -3,6 +3,7 @@
 import json
 import os
 import pwd
+import shutil
 import signal
 import socket
 import stat
@@ -148,10 +149,9 @@ def test_up_says_at_once_that_every_device_is_gone(cluster):
 
 
 def test_a_second_host_cannot_take_the_name_of_another(cluster, make_cluster):
-    [manager] = json.loads((cluster.dir / "cluster.json").read_text())["managers"]
     first, second = make_cluster(), make_cluster()
-    first.ark("node", "join", "--manager", manager, "--address", "127.0.0.1", "--name", "twin")
-    second.dir.mkdir()
+    first.join(cluster, "twin", "--address", "127.0.0.1")
+    shutil.copytree(first.dir / "credentials", second.dir / "credentials")
     for name in "cluster.json", "local.json":
         (second.dir / name).write_text((first.dir / name).read_text())
     second.fails("up", saying=f"(?s)'twin' is already running, in {first.dir}/agent")

@@ -1,6 +1,5 @@
 """Live migration between two hosts, each with its own libvirtd and agent."""
 
-import json
 import os
 import signal
 import time
@@ -26,8 +25,7 @@ LOG_BYTES = 2 * MIB
 def other(site):
     first = site[0]
     site.append(Host(first.folder, "second", neighbour=first))
-    [manager] = json.loads((first.cluster.dir / "cluster.json").read_text())["managers"]
-    site[1].cluster.ark("node", "join", "--manager", manager, "--address", "127.0.0.1")
+    site[1].cluster.join(first.cluster, "second", "--address", "127.0.0.1")
     site[1].cluster.ark("libvirt", "setup")
     site[1].start_libvirtd()
     return site[1]

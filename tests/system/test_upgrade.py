@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from harness import MIB, PATIENCE, assert_same_bytes, process_state, wait_until
-from multihost.site import Daemon, Node, site_fixture  # noqa: F401
+from multihost.site import EVERY_ROLE, Node, site_fixture  # noqa: F401
 from multihost.writer import Writer
 from past import Guest, export
 
@@ -101,20 +101,19 @@ def nodes(site):
     """Three hosts, each with a member of etcd, a manager and a device. The last two have stores."""
     made = [Node(site, f"host{n + 1}") for n in range(3)]
     try:
-        urls = {node: f"http://{node.host.address}" for node in made}
-        peers = ",".join(f"{node.host.name}={url}:2380" for node, url in urls.items())
-        for node, url in urls.items():
-            node.etcd = Daemon(
-                site, f"etcd-{node.host.name}", node.host, "etcd", "--name", node.host.name,
-                "--data-dir", site.folder / f"etcd-{node.host.name}", "--initial-cluster", peers,
-                "--listen-peer-urls", f"{url}:2380", "--initial-advertise-peer-urls", f"{url}:2380",
-                "--listen-client-urls", f"{url}:2379", "--advertise-client-urls", f"{url}:2379")
-            node.etcd.start()
+        site.founder = made[0]
+        made[0].ark("cluster", "init", "--credentials-only", "--name", made[0].host.name,
+                    *(f"--manager={each.host.address}:7400" for each in made))
+        for node, member in zip(made, site.etcd_on([node.host for node in made])):
+            node.etcd = member
+            member.start()
+        etcd = ",".join(f"https://{node.host.address}:2379" for node in made)
         for node in made:
-            node.ark(*(("cluster", "init") if node is made[0] else ("node", "join")),
-                     *(f"--manager={each.host.address}:7400" for each in made),
-                     "--etcd", ",".join(f"{url}:2379" for url in urls.values()),
-                     "--name", node.host.name, "--address", node.host.address)
+            options = "--etcd", etcd, "--address", node.host.address
+            if node is made[0]:
+                node.ark("cluster", "init", *options)
+            else:
+                node.join(made[0], node.host.name, *options, roles=EVERY_ROLE)
             node.ark("device", "add", node.dir / "disk", "--size", "128M")
         for node in made[1:]:
             node.ark("store", "add", node.dir / "history")

@@ -3,6 +3,7 @@ not, naming the versions. The peers here are written from docs/formats/."""
 
 import json
 import socket
+import ssl
 import struct
 
 import pytest
@@ -76,6 +77,9 @@ def test_the_data_path(shared, agent):
 def test_grpc(shared):
     manager, = json.loads((shared.dir / "cluster.json").read_text())["managers"]
     data, headers, settings, end_stream, end_headers = 0, 1, 4, 1, 4
+    tls = ssl.create_default_context(cafile=shared.dir / "credentials/ca.pem")
+    tls.load_cert_chain(shared.credential("administrator"))
+    tls.set_alpn_protocols(["h2"])
 
     def http2(kind, flags, stream, payload=b""):
         return len(payload).to_bytes(3, "big") + struct.pack(">BBI", kind, flags, stream) + payload
@@ -85,11 +89,12 @@ def test_grpc(shared):
 
     def call(versions=None):
         """The answer's headers and trailers, which gRPC does not compress."""
-        fields = {":method": "POST", ":scheme": "http", ":path": "/ark.v1.Manager/GetCatalog",
+        fields = {":method": "POST", ":scheme": "https", ":path": "/ark.v1.Manager/GetCatalog",
                   ":authority": manager, "content-type": "application/grpc", "te": "trailers",
                   **({"ark-versions": versions} if versions else {})}
         block = b"".join(b"\0" + field(*each) for each in fields.items())
-        with socket.create_connection(manager.split(":"), PATIENCE) as connection, \
+        with tls.wrap_socket(socket.create_connection(manager.split(":"), PATIENCE),
+                             server_hostname="manager.role.ark") as connection, \
                 connection.makefile("rb") as stream:
             connection.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + http2(settings, 0, 0)
                                + http2(headers, end_headers, 1, block)

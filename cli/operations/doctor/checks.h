@@ -42,6 +42,9 @@ void CheckDevice(const std::string& path, Findings& findings);
 void CheckReleases(const std::vector<Process>& daemons, Findings& findings);
 void CheckQemu(Findings& findings);
 
+// credentials.cc: this host's files, and other hosts' that are about to expire.
+void CheckCredentials(const std::string& ark_dir, Findings& findings);
+
 // cluster.cc: the managers' releases and clocks, and etcd. Returns the devices that `host` has.
 std::vector<std::string> CheckCluster(const std::string& ark_dir, const std::string& host,
                                       bool expected, Findings& findings);

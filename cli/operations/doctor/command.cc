@@ -70,6 +70,7 @@ Findings Examine(const Invocation& call) {
   Site site = layout && *layout ? SiteOf(call.ark_dir(), **layout) : SiteOfProcesses();
   const std::vector<std::string> known =
       CheckCluster(call.ark_dir(), site.host, site.started, cluster);
+  CheckCredentials(call.ark_dir(), cluster);
   site.devices.insert(known.begin(), known.end());
   site.devices.insert(call.All("--device").begin(), call.All("--device").end());
 

@@ -2,17 +2,18 @@
 
 import contextlib
 import json
+import os
 import signal
 import subprocess
-import sys
 
 import pytest
 
-from harness import ARK, BUILD_DIR, PATIENCE, Cluster, wait_until
+from harness import ARK, BUILD_DIR, PATIENCE, Cluster, run, wait_until
 from multihost.network import Network
 from multihost.writer import Writer
 
 CHUNK_SERVER = BUILD_DIR / "chunk-server/daemon/ark-chunk"
+EVERY_ROLE = "administrator,hypervisor,manager,storage"
 
 
 class Daemon:
@@ -22,13 +23,14 @@ class Daemon:
         self.log = site.folder / f"{name}.log"
         self.process = None
         self._command = host.command(*command)
+        self._env = {**os.environ, "ARK_DIR": str(site.folder)}
         site.daemons.append(self)
 
     def start(self):
         with self.log.open("a") as log:
             # SIGXFSZ stays ignored, as it is in Python, so a file size limit makes writes fail.
             self.process = subprocess.Popen(self._command, stdin=subprocess.DEVNULL, stdout=log,
-                                            stderr=log, restore_signals=False)
+                                            stderr=log, restore_signals=False, env=self._env)
 
     def kill(self):
         """Also fails the test if the daemon had ended by itself."""
@@ -66,6 +68,8 @@ class Hypervisor(Node):
         super().__init__(site, name)
         self.dir.mkdir()
         (self.dir / "cluster.json").symlink_to(site.folder / "cluster.json")
+        # For the tests' commands. The agent has only the role hypervisor.
+        self.env["ARK_CREDENTIAL"] = str(site.founder.credential("administrator"))
         self.agent = Daemon(site, name, self.host, BUILD_DIR / "agent/ark-agent", "--name", name,
                             "--dir", self.dir, "--data", self.dir / "agent",
                             "--listen", f"{self.host.address}:0")
@@ -74,6 +78,7 @@ class Hypervisor(Node):
 class Site:
     def __init__(self, folder):
         self.folder = folder
+        self.founder = Cluster(folder)
         self.network = Network()
         self.daemons = []
         self.hypervisors = []
@@ -81,6 +86,8 @@ class Site:
 
     def lay_out(self, servers=3, device_mib=128, etcd_members=1, hypervisors=1):
         self.control = self.network.add_host("control")
+        self.founder.ark("cluster", "init", "--credentials-only", "--name", "control",
+                         "--address", self.control.address)
         self.etcd = self.etcd_members(etcd_members)
         self.manager = Daemon(
             self, "manager", self.control, BUILD_DIR / "manager/ark-manager", "--name", "manager",
@@ -99,33 +106,59 @@ class Site:
 
     def start(self, **layout):
         self.lay_out(**layout)
+        agents = [hypervisor.agent for hypervisor in self.hypervisors]
         for daemon in self.daemons:
-            daemon.start()
+            if daemon not in agents:
+                daemon.start()
+        self.await_health("ok")
+        for each in self.hypervisors:
+            each.join(each, each.host.name, "--credentials-only", roles="hypervisor")
+            each.agent.start()
         self.settle()
         for hypervisor in self.hypervisors:
             wait_until((hypervisor.dir / "agent.sock").exists, "the agent's socket")
 
     def etcd_members(self, count):
-        hosts = [self.network.add_host(f"etcd{n + 1}") for n in range(count)]
-        members = ",".join(f"{host.name}=http://{host.address}:2380" for host in hosts)
-        return [Daemon(self, host.name, host, "etcd", "--name", host.name,
-                       "--data-dir", self.folder / host.name, "--initial-cluster", members,
-                       "--listen-peer-urls", f"http://{host.address}:2380",
-                       "--initial-advertise-peer-urls", f"http://{host.address}:2380",
-                       "--listen-client-urls", f"http://{host.address}:2379",
-                       "--advertise-client-urls", f"http://{host.address}:2379")
-                for host in hosts]
+        return self.etcd_on([self.network.add_host(f"etcd{n + 1}") for n in range(count)])
+
+    def etcd_on(self, hosts):
+        """As docs/deployment.md sets it up. Not yet started."""
+        members = ",".join(f"{host.name}=https://{host.address}:2380" for host in hosts)
+        authority = self.founder.dir / "credentials/ca.pem"
+        made = []
+        for host in hosts:
+            name = f"etcd-{host.name}"
+            own = self.folder / f"{name}.pem"
+            # On that host, so that its search for a manager stays in the private network.
+            run(*host.command(ARK, "credential", "issue", name, "--role", "etcd", "--address",
+                              host.address, "--output", own), env=self.founder.env)
+            tls = [word for side in ("", "peer-") for word in (
+                f"--{side}cert-file={own}", f"--{side}key-file={own}",
+                f"--{side}trusted-ca-file={authority}", f"--{side}client-cert-auth")]
+            made.append(Daemon(
+                self, name, host, "etcd", "--name", host.name, "--data-dir", self.folder / name,
+                "--initial-cluster", members, *tls,
+                f"--client-crl-file={own}", "--client-cert-allowed-hostname=etcd-client.ark",
+                f"--peer-crl-file={own}", "--peer-cert-allowed-hostname=etcd.role.ark",
+                "--listen-peer-urls", f"https://{host.address}:2380",
+                "--initial-advertise-peer-urls", f"https://{host.address}:2380",
+                "--listen-client-urls", f"https://{host.address}:2379",
+                "--advertise-client-urls", f"https://{host.address}:2379"))
+            made[-1].credential = own
+        return made
+
+    def etcdctl(self, credential, *words, **options):
+        host = self.etcd[0].host
+        own = [f"--cert={credential}", f"--key={credential}"] if credential else []
+        return run(*host.command("etcdctl", f"--endpoints=https://{host.address}:2379", *own,
+                                 f"--cacert={self.founder.dir}/credentials/ca.pem", *words),
+                   env={"PATH": os.environ["PATH"]}, **options)
 
     def compact_etcd(self):
-        """Drops all of etcd's past, through its JSON gateway."""
-        host = self.etcd[0].host
-        url = f"http://{host.address}:2379/v3/kv"
-        host.admin(sys.executable, "-c", f"""if True:
-            import json, urllib.request
-            direct = urllib.request.build_opener(urllib.request.ProxyHandler({{}}))
-            header = json.load(direct.open("{url}/range", b'{{"key": "AA=="}}'))["header"]
-            direct.open("{url}/compaction", json.dumps({{"revision": header["revision"]}}).encode())
-        """)
+        """Drops all of etcd's past."""
+        manager = self.founder.credential("manager")
+        header = json.loads(self.etcdctl(manager, "get", "x", "-w", "json").stdout)["header"]
+        self.etcdctl(manager, "compact", header["revision"])
 
     def _server(self, name, device_mib):
         host = self.network.add_host(name)

@@ -3,6 +3,7 @@ test(
   executable(
     'manager-test',
     'control_test.cc',
+    'credential_test.cc',
     'failover_test.cc',
     'limits_test.cc',
     'maintenance_test.cc',

@@ -229,6 +229,18 @@ TEST(Retention, NothingFromTheClusterShortensALock) {
   EXPECT_OK(rig.client().RemoveSnapshot("disk", "kept"));
 }
 
+TEST(Retention, CallingAVolumeRemovedDoesNotUnlockWhatIsWrittenAfterwards) {
+  Rig rig(1, "continuous=1s,lock=20s");
+  rig.facts.removed = rig.clock.WallNow();
+  SetPolicy(rig, rig.facts.policy);
+  Work(rig, 18s, 512);
+  rig.Restart(0, /*cut_power=*/true);
+  rig.Idle(10s);
+  EXPECT_TRUE(rig.Matches(rig.Resolve(), rig.disk));
+  rig.Idle(15s);
+  EXPECT_TRUE(FailsWith(rig.Resolve(), ErrorCode::kNotFound));
+}
+
 TEST(Retention, ARemovedVolumeGoesOnceItsSnapshotsHave) {
   Rig rig(1, "continuous=2s,2s=2");
   Work(rig, 2s);

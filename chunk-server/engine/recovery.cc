@@ -9,6 +9,8 @@ namespace ark::engine {
 namespace {
 
 constexpr std::uint64_t kReadBlocksMax = 512;
+// No device ever writes this many log blocks, and sums of positions below it do not wrap.
+constexpr Position kPositionMax = Position{1} << 62;
 constexpr std::string_view kAdvice = "; replace the device, or wipe it so that it is filled again";
 
 // Consecutive blocks of one copy of the log. One that cannot be read is empty.
@@ -238,11 +240,16 @@ Task<Result<Recovered>> Recover(Disk& disk, Geometry geometry, ShardIndex& index
                     fmt::format("it was formatted with {} blocks and now has {}{}",
                                 superblock.disk_blocks, geometry.disk_blocks, kAdvice));
   }
+  const Error impossible(ErrorCode::kCorrupt,
+                         fmt::format("its log starts at an impossible place{}", kAdvice));
+  if (superblock.start > kPositionMax) co_return impossible;
   Replay replay(disk, geometry, superblock, index, memory_max, counts);
   ARK_CO_TRY(co_await replay.Run());
+  const Position start = replay.checkpoint().complete_start;
+  if (start < superblock.start || start > replay.end()) co_return impossible;
   ++superblock.serial;
   ++superblock.generation;
-  superblock.start = replay.checkpoint().complete_start;
+  superblock.start = start;
   superblock.durable_end = replay.end();
   ARK_CO_TRY(co_await WriteSuperblock(disk, geometry, superblock));
   co_return Recovered{superblock, replay.checkpoint()};

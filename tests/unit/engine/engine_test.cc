@@ -170,6 +170,25 @@ TEST_F(EngineTest, TheLogIsNotReusedUntilBothSuperblocksHaveLeftIt) {
   EXPECT_GT(counts.log_waits, 0U);
 }
 
+TEST_F(EngineTest, ALogThatStartsAtAnImpossiblePlaceIsRefused) {
+  ASSERT_OK(Write(0, 0, 1, 1));
+  Idle();
+  const std::uint64_t offset = geometry.LogOffset(Copy::kFirst, 1);
+  const Buffer intact = medium.Peek(offset);
+  for (const engine::Position start : {0, 3}) {
+    const Buffer block = Buffer::CopyOf(intact.bytes());
+    auto header = LoadAs<engine::LogHeader>(block.bytes());
+    header.checkpoint.complete_start = start;
+    header.Seal(block.bytes());
+    medium.Poke(offset, block);
+    EXPECT_TRUE(FailsWith(Open(), ErrorCode::kCorrupt, "impossible place"));
+  }
+  const engine::Superblock last{
+      .serial = 99, .disk_blocks = geometry.disk_blocks, .start = UINT64_MAX - 1};
+  medium.Poke(0, last.Encode());
+  EXPECT_TRUE(FailsWith(Open(), ErrorCode::kCorrupt, "impossible place"));
+}
+
 TEST_F(EngineTest, AnIdleEngineDoesNothing) {
   ASSERT_OK(Write(0, 0, 1, 1));
   Idle();

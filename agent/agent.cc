@@ -155,6 +155,7 @@ void Agent::OnCatalog(v1::Catalog catalog) {
   const bool probed = catalog.probe() != catalog_.probe();
   catalog_ = std::move(catalog);
   catalog_changed_.WakeAll();
+  external_pools_.Follow(catalog_);
   filler_->Follow(std::make_shared<const v1::Catalog>(catalog_));
   for (const v1::StoreRecord& record : catalog_.stores()) {
     const StoreId id(record.id());
@@ -220,6 +221,7 @@ void Agent::SendHeartbeat() {
     }
   }
   filler_->Report(heartbeat);
+  external_pools_.Report(heartbeat);
   link_.Send(heartbeat);
 }
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "agent/activity.h"
+#include "agent/external_pools.h"
 #include "agent/filler.h"
 #include "agent/host.h"
 #include "agent/idle_ticks.h"
@@ -75,6 +76,7 @@ class Agent {
   IdleTicks idle_ticks_;
   Timer tick_;
   Timer report_;
+  ExternalPools external_pools_{host_, [this] { SendHeartbeat(); }};
   TaskScope tasks_;
   std::unique_ptr<Filler> filler_;
   std::unique_ptr<RpcServer> server_;

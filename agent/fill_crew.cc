@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "base/epoll_reactor.h"
-#include "client/chunk/chunk_backend.h"
+#include "client/backends/backends.h"
 #include "client/restoring/fill.h"
 #include "rdma/setting.h"
 
@@ -66,11 +66,12 @@ class FillCrew::Hand {
 
   Task<Status> Work(const FillOrder& order, FillPlan& plan) {
     ARK_CO_ASSIGN(const auto parent, co_await OpenParent(*reactor_, network_, order));
-    const auto own = OpenChunkVolume(cluster_, {.volume = order.volume,
-                                                .size = order.size,
-                                                .has_parent = true,
-                                                .guest = false,
-                                                .stall_limit = kServerStallLimit});
+    const auto own = BackendOf(*reactor_, cluster_, PoolOf(order.volume))
+                         ->Open({.volume = order.volume,
+                                 .size = order.size,
+                                 .has_parent = true,
+                                 .guest = false,
+                                 .stall_limit = kServerStallLimit});
     co_return co_await FillFromParent(*reactor_, *own, *parent, plan);
   }
 

@@ -163,6 +163,7 @@ Task<Status> Gate::Check(const Grant& grant, const std::string& written, AgentOp
           ErrorCode::kReadOnly,
           fmt::format("the volume is granted to {} only for reading", grant.Describe()));
     }
+    case AgentOp::kPoolAccess:
     case AgentOp::kTicket: {
       ARK_CO_ASSIGN(const auto lease, DecodeBody<Lease>(body));
       if (lease.head.volume == VolumeId()) co_return CheckAny(grant);

@@ -4,7 +4,7 @@
 
 #include "agent/parents.h"
 #include "base/log.h"
-#include "client/chunk/chunk_backend.h"
+#include "client/backends/backends.h"
 #include "proto/history/cluster_history.h"
 
 namespace ark {
@@ -116,11 +116,12 @@ Task<Result<StreamPosition>> LocalVolume::Append(LaneHome home, std::uint64_t se
 }
 
 std::unique_ptr<BlockDevice> LocalVolume::OpenDisk(std::uint64_t size) {
-  auto own = OpenChunkVolume(*host_.cluster, {.volume = id(),
-                                              .size = size,
-                                              .has_parent = record_.has_parent(),
-                                              .guest = false,
-                                              .stall_limit = kDiskLimit});
+  auto own = BackendOf(host_.reactor, *host_.cluster, PoolOf(id()))
+                 ->Open({.volume = id(),
+                         .size = size,
+                         .has_parent = record_.has_parent(),
+                         .guest = false,
+                         .stall_limit = kDiskLimit});
   return OverParent(std::move(own), host_, record_, kDiskLimit);
 }
 
@@ -150,7 +151,8 @@ Task<Result<WriterEpoch>> LocalVolume::NewestEpoch() {
 
 Task<Result<Surroundings::Fenced>> LocalVolume::FenceDeadWriter() {
   ARK_CO_ASSIGN(const Fenced fenced, co_await TakeEpochFromDeadWriter());
-  ARK_CO_TRY(co_await FenceOlderWriters(*host_.cluster, id(), fenced.epoch, kDiskLimit));
+  const std::unique_ptr<Backend> backend = BackendOf(host_.reactor, *host_.cluster, PoolOf(id()));
+  ARK_CO_TRY(co_await backend->Fence(id(), fenced.epoch, kDiskLimit));
   co_return fenced;
 }
 

@@ -33,6 +33,7 @@ ark_agent = executable(
   'ark-agent',
   'activity.cc',
   'agent.cc',
+  'external_pools.cc',
   'fill_crew.cc',
   'filler.cc',
   'catalog_requests.cc',
@@ -45,6 +46,6 @@ ark_agent = executable(
   'socket_server.cc',
   'tickets.cc',
   'writer_locks.cc',
-  dependencies: [agent_messages_dep, chunk_client_dep, claims_dep, control_dep, daemon_dep, daemon_security_dep, grants_dep, history_dep, protector_dep, rdma_dep, restoring_dep, flags_dep],
+  dependencies: [agent_messages_dep, backends_dep, claims_dep, control_dep, daemon_dep, daemon_security_dep, grants_dep, history_dep, protector_dep, rdma_dep, restoring_dep, flags_dep],
   install: true,
 )

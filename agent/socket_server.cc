@@ -11,6 +11,7 @@
 #include "agent/parents.h"
 #include "agent/tickets.h"
 #include "base/log.h"
+#include "client/backends/backends.h"
 #include "proto/agent/peer.h"
 #include "proto/versions.h"
 
@@ -34,6 +35,7 @@ constexpr int kStrikesMax = 4;
 constexpr Duration kHolderPatience = 500ms;
 constexpr Duration kDyingHolderPatience = 10s;
 constexpr Duration kHolderRecheck = 5ms;
+constexpr Duration kPoolAccessLimit = 15s;
 constexpr Duration kCloseLimit = 3s;
 constexpr Duration kBulkCloseLimit = 30s;
 // With more than one, NewRing() has to be told which was agreed on.
@@ -152,6 +154,8 @@ class SocketServer::Session {
         return Map();
       case AgentOp::kTicket:
         return GiveTicket(body);
+      case AgentOp::kPoolAccess:
+        return GivePoolAccess(body);
       case AgentOp::kParent:
       case AgentOp::kFilled:
         return AnswerAboutParent(op, body);
@@ -209,6 +213,17 @@ class SocketServer::Session {
       co_return Error(ErrorCode::kFenced, "the volume has been taken over by another writer");
     }
     co_return Message(TicketFor(asked.head.volume, asked.head.epoch));
+  }
+
+  Task<Result<AgentMessage>> GivePoolAccess(std::string_view body) {
+    // The same are entitled to both.
+    ARK_CO_TRY(co_await GiveTicket(body));
+    const auto lease = LoadAs<Lease>(AsBytes(body));
+    if (!host_.cluster) co_return Error(ErrorCode::kUnavailable, "the agent has no map yet");
+    const auto backend = BackendOf(host_.reactor, *host_.cluster, PoolOf(lease.volume));
+    ARK_CO_ASSIGN(std::string access,
+                  co_await backend->Admit(lease.volume, lease.epoch, kPoolAccessLimit));
+    co_return Message(std::move(access));
   }
 
   Task<Result<AgentMessage>> Map() {

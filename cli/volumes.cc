@@ -7,7 +7,7 @@
 #include "cli/command.h"
 #include "cli/session.h"
 #include "cli/terminal.h"
-#include "client/chunk/chunk_backend.h"
+#include "client/backends/backends.h"
 #include "proto/agent/history_control.h"
 #include "proto/history/history.h"
 
@@ -72,15 +72,15 @@ Status ListVolumes(Invocation& call) {
   return {};
 }
 
-// Straight from the chunk servers, so that it works without the agent.
+// Straight from the pool, so that it works without the agent.
 Result<std::uint64_t> MeasureAllocation(const v1::VolumeAndMap& found) {
   ARK_ASSIGN(ClusterMap map, DecodeMap(found.map()));
   ARK_ASSIGN(const auto reactor, EpollReactor::Create());
   TcpNetwork network(*reactor);
   ClusterClient cluster(*reactor, network, std::move(map));
-  const auto device = OpenChunkVolume(
-      cluster,
-      {.volume = VolumeId(found.volume().id()), .size = found.volume().size(), .guest = false});
+  const VolumeId id(found.volume().id());
+  const auto device = BackendOf(*reactor, cluster, PoolOf(id))
+                          ->Open({.volume = id, .size = found.volume().size(), .guest = false});
   return RunTask(*reactor, device->AllocatedBytes(), kAllocationLimit);
 }
 

@@ -4,6 +4,8 @@ block_dep = declare_dependency(
 )
 
 subdir('chunk')
+subdir('rados')
+subdir('backends')
 subdir('claims')
 subdir('point')
 subdir('restoring')

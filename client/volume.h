@@ -51,7 +51,7 @@ struct OpenOptions {
   // For imports and restores: changes wait for the history to keep up instead of leaving a gap, and
   // latency is not a guest's.
   bool bulk = false;
-  Duration stall_limit{};  // See ChunkVolumeOptions.
+  Duration stall_limit{};  // See BackendOptions.
 };
 
 struct Listed {

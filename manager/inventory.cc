@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "manager/device_facts.h"
+#include "manager/external_pools.h"
 #include "manager/leader.h"
 
 namespace ark {
@@ -29,6 +30,12 @@ v1::PoolInfo Describe(const Leader& leader, const Pool& pool) {
   info.set_groups(static_cast<std::uint32_t>(pool.groups.size()));
   for (const auto& [name, id] : leader.records().volume_ids) {
     if (PoolOf(VolumeId(id)) == pool.id) info.set_volumes(info.volumes() + 1);
+  }
+  if (!pool.external.empty()) {
+    const v1::ExternalPoolReport report = SurveyExternal(leader, pool.id).report;
+    info.set_stored_bytes(report.stored_bytes());
+    info.set_available_bytes(report.available_bytes());
+    return info;
   }
   std::map<ServerId, std::uint64_t> groups;
   for (std::uint32_t index = 0; index < pool.groups.size(); ++index) {
@@ -111,6 +118,7 @@ Result<v1::Rebalance> Manager::GetRebalance(const v1::GetRebalanceRequest& reque
   *plan.mutable_settings() = records.head.settings();
   std::map<ServerId, Traffic> traffic;
   for (Pool pool : records.map->pools) {
+    if (!pool.external.empty()) continue;
     if (!request.drain().empty() || leader->upkeep_pending()) {
       Place(pool, CandidatesOf(devices, records.pools.at(pool.id.value)));
     }

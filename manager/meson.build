@@ -6,6 +6,7 @@ manager_core_dep = declare_dependency(
     'manager-core',
     'bounds.cc',
     'device_facts.cc',
+    'external_pools.cc',
     'inventory.cc',
     'leader.cc',
     'maintenance.cc',

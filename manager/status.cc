@@ -6,6 +6,7 @@
 
 #include "base/text/quantities.h"
 #include "manager/device_facts.h"
+#include "manager/external_pools.h"
 #include "manager/leader.h"
 #include "manager/stores.h"
 #include "proto/control/transport_report.h"
@@ -145,8 +146,30 @@ class Diagnosis {
     }
   }
 
+  void CheckExternal(const std::string& name, const ExternalFacts& facts) {
+    if (!facts.cut_off.empty()) {
+      const std::size_t others = facts.cut_off.size() - 1;
+      Add(facts.reaching == 0 ? v1::HEALTH_UNAVAILABLE : v1::HEALTH_DEGRADED, "ceph-unreachable",
+          fmt::format("agent '{}'{} cannot use pool '{}': {}", facts.cut_off.back(),
+                      others == 0 ? "" : " and " + Count(others, "other"), name, facts.failure),
+          "check `ceph status`, and that host's ceph.conf and keyring");
+    } else if (facts.reaching == 0) {
+      status_.add_work(fmt::format("no agent has looked at pool '{}' yet", name));
+    }
+    if (!facts.report.trouble().empty()) {
+      Add(facts.report.degraded() ? v1::HEALTH_DEGRADED : v1::HEALTH_OK, "ceph",
+          fmt::format("pool '{}': {}", name, facts.report.trouble()), "see `ceph health detail`");
+    }
+    if (facts.unfreed > 0) {
+      status_.add_work(
+          fmt::format("pool '{}' is freeing {}", name, Count(facts.unfreed, "removed volume")));
+    }
+  }
+
   void CheckPool(const Pool& pool) {
     const v1::PoolRecord& record = records_.pools.at(pool.id.value);
+    if (!pool.external.empty())
+      return CheckExternal(record.name(), SurveyExternal(leader_, pool.id));
     std::set<ServerId> gone = records_.removed_servers;
     for (const auto& [id, device] : records_.devices) {
       for (const v1::ServerRecord& server : device.servers()) {
@@ -295,7 +318,8 @@ class Diagnosis {
       Add(v1::HEALTH_UNAVAILABLE, "no-pool", "the cluster has no pool, so it can hold no volume",
           coming ? fmt::format("one is made once {} have started",
                                Count(options.default_pool_devices, "chunk server"))
-                 : "add devices with `ark device add`, then run `ark pool create`");
+                 : "add devices with `ark device add`, then run `ark pool create`; or give that "
+                   "`--ceph`");
     }
     if (records_.stores.size() < options.expected_stores) {
       Add(v1::HEALTH_DEGRADED, "stores-missing",

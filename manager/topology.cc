@@ -9,6 +9,7 @@
 #include "base/text/quantities.h"
 #include "base/units.h"
 #include "manager/bounds.h"
+#include "manager/external_pools.h"
 #include "manager/leader.h"
 
 namespace ark {
@@ -20,6 +21,7 @@ constexpr std::size_t kServersMax = 8192;
 constexpr std::size_t kOfferBytesMax = 160;
 constexpr std::size_t kStoresMax = 1024;
 constexpr std::size_t kPoolsMax = 256;
+constexpr std::size_t kExternalBytesMax = 1024;
 constexpr std::size_t kRegistrationBytesMax = 16 * kKiB;
 constexpr Duration kSettingMax = 3650 * 86400s;
 
@@ -186,6 +188,11 @@ Result<v1::PoolRecord> EditPool(const v1::SetPoolRequest& request, const Leader&
   const v1::PoolRecord* old = leader.records().FindPool(request.name());
   if (old == nullptr) return NoSuchPool(request.name());
   if (!v1::PoolEncryption_IsValid(request.encryption())) return UnknownEncryption();
+  if (!old->external().empty()) {
+    return Error(ErrorCode::kUnsupported,
+                 fmt::format("pool '{}' is in Ceph; set ms_client_mode in the hosts' ceph.conf",
+                             old->name()));
+  }
   if (old->encryption() == request.encryption()) return *old;
   v1::PoolRecord record = *old;
   record.set_encryption(request.encryption());
@@ -219,6 +226,9 @@ Result<v1::PoolRecord> MakePool(const v1::CreatePoolRequest& request, const Lead
       pool.shard_bytes() > 32 * kMiB) {
     return refuse(ErrorCode::kInvalid, "the shard size must be a power of two from 256K to 32M");
   }
+  if (pool.external().size() > kExternalBytesMax) {
+    return refuse(ErrorCode::kInvalid, "the description of where it lies is too long");
+  }
   if (!pool.host().empty() && pool.replicas() != 1) {
     return refuse(ErrorCode::kInvalid, "only a pool with one replica can be pinned to a host");
   }
@@ -227,7 +237,7 @@ Result<v1::PoolRecord> MakePool(const v1::CreatePoolRequest& request, const Lead
   }
   // It could hold nothing, and would only turn the cluster's health red.
   if (const std::size_t domains = CountDomains(CandidatesOf(records.devices, pool));
-      domains < pool.replicas()) {
+      pool.external().empty() && domains < pool.replicas()) {
     return refuse(
         ErrorCode::kNoSpace,
         pool.host().empty()
@@ -254,6 +264,16 @@ Result<v1::PoolRecord> DropPool(const v1::RemovePoolRequest& request, const Lead
                  fmt::format("pool '{}' still holds volume '{}'; remove its volumes first",
                              pool->name(), name));
   }
+  // One that no agent reaches may be gone for good, and must not be left standing for that.
+  if (const ExternalFacts facts =
+          SurveyExternal(leader, PoolId(static_cast<std::uint16_t>(pool->id())));
+      facts.unfreed > 0 && !pool->external().empty() &&
+      (facts.reaching > 0 || facts.cut_off.empty())) {
+    return Error(ErrorCode::kBusy,
+                 fmt::format("pool '{}' is still freeing the space of removed volumes; run `ark "
+                             "wait` first",
+                             pool->name()));
+  }
   ClusterMap map = *records.map;
   std::erase_if(map.pools, [&](const Pool& entry) { return entry.id.value == pool->id(); });
   change.Put(std::move(map));
@@ -267,7 +287,8 @@ Status CheckCanDrain(const Records& records, const v1::DeviceRecord& device) {
   others.erase(device.id());
   for (const auto& [id, pool] : records.pools) {
     const std::size_t left = CountDomains(CandidatesOf(others, pool));
-    if (left >= pool.replicas() || left == CountDomains(CandidatesOf(records.devices, pool))) {
+    if (!pool.external().empty() || left >= pool.replicas() ||
+        left == CountDomains(CandidatesOf(records.devices, pool))) {
       continue;
     }
     return Error(ErrorCode::kNoSpace,

@@ -140,7 +140,8 @@ void AddPool(v1::PoolRecord& pool, ClusterMap& map, Change& change) {
   change.Put(pool);
   map.pools.push_back({PoolId(static_cast<std::uint16_t>(pool.id())),
                        static_cast<std::uint8_t>(pool.replicas()), pool.shard_bytes(),
-                       std::vector<Group>(kPoolGroupsMin)});
+                       std::vector<Group>(pool.external().empty() ? kPoolGroupsMin : 0)});
+  map.pools.back().external = pool.external();
   map.pools.back().encryption = static_cast<Encryption>(pool.encryption());
 }
 
@@ -202,6 +203,7 @@ void Upkeep::ReviewDevices(const Leader& leader, Devices& devices, Change& chang
 
 void Upkeep::PlacePools(const Leader& leader, const Devices& devices, ClusterMap& map) {
   for (Pool& pool : map.pools) {
+    if (!pool.external.empty()) continue;
     std::vector<Candidate> candidates =
         CandidatesOf(devices, leader.records().pools.at(pool.id.value));
     const auto last = placed_on_.find(pool.id);

@@ -195,6 +195,17 @@ Status ApplyTo(v1::VolumeRecord& volume, const v1::VolumeChange& edit, const Rec
   return CheckRecord(volume);
 }
 
+Status MarkFreed(std::uint64_t id, const Records& records, Change& change) {
+  const auto found = records.volumes.find(id);
+  if (found == records.volumes.end() || found->second.removed_ns() == 0) {
+    return Error(ErrorCode::kInvalid, "only a volume that was removed can have been freed");
+  }
+  v1::VolumeRecord volume = found->second;
+  volume.set_freed(true);
+  change.Put(volume);
+  return {};
+}
+
 Result<v1::VolumeList> Update(const v1::UpdateVolumesRequest& request, const Leader& leader,
                               Change& change) {
   const Records& records = leader.records();
@@ -205,6 +216,10 @@ Result<v1::VolumeList> Update(const v1::UpdateVolumesRequest& request, const Lea
   v1::VolumeList changed;
   std::set<std::uint64_t> ids;
   for (const v1::VolumeChange& edit : request.changes()) {
+    if (edit.freed()) {
+      ARK_TRY(MarkFreed(edit.id(), records, change));
+      continue;
+    }
     ARK_ASSIGN(v1::VolumeRecord volume, records.FindVolume(edit.id(), edit.name()));
     if (!ids.insert(volume.id()).second) {
       return Error(ErrorCode::kInvalid, fmt::format("volume '{}' is named twice", volume.name()));

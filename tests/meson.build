@@ -1,6 +1,7 @@
 subdir('support')
 subdir('unit')
 subdir('sim')
+subdir('conformance')
 subdir('system')
 subdir('kernel')
 subdir('fuzz')

@@ -97,6 +97,9 @@ Status ClientService::Route(Request& request) {
   ARK_TRY(CheckWriter(header, request.session));
   const Pool* pool = context_.state->map->FindPool(PoolOf(header.volume));
   if (pool == nullptr) return Error(ErrorCode::kNotFound, "the volume's pool does not exist");
+  if (pool->groups.empty()) {
+    return Error(ErrorCode::kInvalid, "the volume's pool is not on the chunk servers");
+  }
   ARK_TRY(CheckShape(request.frame, pool->shard_bytes));
   request.key = {header.volume, header.offset / pool->shard_bytes};
   request.blocks = {static_cast<std::uint32_t>(header.offset % pool->shard_bytes / kBlockBytes),

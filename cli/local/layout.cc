@@ -271,8 +271,9 @@ Result<Layout> DecodeLayout(std::string_view text) {
   }
   for (const std::uint64_t count :
        {layout.chunk_servers, layout.first_chunk_servers, layout.chunk_threads}) {
-    if (count == 0 || count > kLocalDaemonsOfRoleMax) return damaged;
+    if (count > kLocalDaemonsOfRoleMax) return damaged;
   }
+  if (layout.chunk_threads == 0 || !json["chunk_servers"].AsUnsigned()) return damaged;
   if (const std::string text = Text(json["chunk_cpus"]); !text.empty()) {
     auto cpus = ParseCpus(text);
     if (!cpus) return damaged;

@@ -124,6 +124,11 @@ class Starter {
     }
     if (!whole_cluster_ || status->health() == v1::HEALTH_OK) return {};
     for (const v1::ClusterProblem& problem : status->problems()) {
+      // Without chunk servers, the first pool is the user's to make.
+      if (problem.kind() == "no-pool" &&
+          std::ranges::count(daemons_, "chunk", &Daemon::role) == 0) {
+        return {};
+      }
       if (problem.kind() != "data-lost") continue;
       return Error(ErrorCode::kCorrupt, problem.summary() + "; " + problem.advice());
     }

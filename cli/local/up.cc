@@ -34,7 +34,7 @@ Error NotLocal(const std::string& ark_dir) {
 
 Status ApplyDeviceOptions(Invocation& call, Layout& layout) {
   if (call.Has("--chunk-servers")) {
-    ARK_ASSIGN(layout.chunk_servers, call.Number("--chunk-servers", 1, kLocalDaemonsOfRoleMax));
+    ARK_ASSIGN(layout.chunk_servers, call.Number("--chunk-servers", 0, kLocalDaemonsOfRoleMax));
   }
   if (call.Has("--chunk-threads")) {
     ARK_ASSIGN(layout.chunk_threads, call.Number("--chunk-threads", 1, kLocalDaemonsOfRoleMax));
@@ -224,7 +224,8 @@ const CommandFamily kFamily(Section::kLocalCluster, [] {
       {"up",
        "Start a cluster, or those of its daemons that are dead",
        Up,
-       {Option("--chunk-servers", "N", "Each has one device").Default("3"),
+       {Option("--chunk-servers", "N", "Each has one device; 0 if every pool is to be in Ceph")
+            .Default("3"),
         Option("--stores", "N", "They keep the history").Default("2"),
         Option("--device-size", "SIZE", "Of each chunk server's preallocated file").Default("8G"),
         Option("--store-size", "SIZE", "The most that each store may fill"),

@@ -6,6 +6,7 @@ cli_sources += files(
   'doctor/host.cc',
   'doctor/software.cc',
   'maintenance.cc',
+  'pools.cc',
   'repair.cc',
   'topology.cc',
 )

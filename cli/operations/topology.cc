@@ -1,11 +1,10 @@
-// ark node, device and pool
+// ark node and device
 
 #include <fmt/format.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <filesystem>
 #include <map>
 
@@ -19,9 +18,6 @@ namespace ark {
 namespace {
 
 using Action = v1::ChangeDeviceRequest;
-
-// In the order of v1::FailureDomain.
-constexpr std::array<const char*, 3> kDomains{"host", "device", "rack"};
 
 Result<v1::Topology> GetTopology(const Invocation& call) {
   return ManagerClient(call.ark_dir()).Call(manager_rpc::kGetTopology, {});
@@ -265,111 +261,11 @@ Status RemoveDevice(Invocation& call) {
   return {};
 }
 
-const char* DomainOf(const v1::PoolRecord& pool) {
-  return v1::FailureDomain_IsValid(pool.domain()) ? kDomains.at(pool.domain()) : "unknown";
-}
-
-// In the order of v1::PoolEncryption.
-constexpr std::array<const char*, 3> kEncryptions{"auto", "on", "off"};
-
-const char* EncryptionOf(const v1::PoolRecord& pool) {
-  return v1::PoolEncryption_IsValid(pool.encryption()) ? kEncryptions.at(pool.encryption())
-                                                       : "unknown";
-}
-
-Result<v1::PoolEncryption> GivenEncryption(Invocation& call) {
-  ARK_ASSIGN(const std::string word,
-             call.Choice("--encryption", {kEncryptions.begin(), kEncryptions.end()}));
-  return static_cast<v1::PoolEncryption>(std::ranges::find(kEncryptions, word) -
-                                         kEncryptions.begin());
-}
-
-Json Describe(const v1::PoolRecord& pool) {
-  return Json::Object({{"name", pool.name()},
-                       {"replicas", pool.replicas()},
-                       {"domain", DomainOf(pool)},
-                       {"shard_size", pool.shard_bytes()},
-                       {"encryption", EncryptionOf(pool)},
-                       {"host", pool.host().empty() ? Json() : Json(pool.host())}});
-}
-
-Status CreatePool(Invocation& call) {
-  v1::CreatePoolRequest request;
-  v1::PoolRecord& pool = *request.mutable_pool();
-  ARK_ASSIGN(*pool.mutable_name(), call.Name("POOL", "pool"));
-  ARK_ASSIGN(const std::uint64_t replicas, call.Number("--replicas", 1, 3));
-  ARK_ASSIGN(const std::string domain, call.Choice("--domain", {kDomains.begin(), kDomains.end()}));
-  ARK_ASSIGN(const std::uint64_t shard_bytes, call.Size("--shard-size"));
-  if (shard_bytes < 256 * kKiB || shard_bytes > 32 * kMiB || !std::has_single_bit(shard_bytes)) {
-    return call.WrongUsage("--shard-size takes a power of two from 256K to 32M");
-  }
-  pool.set_replicas(
-      call.Has("--host") && !call.Has("--replicas") ? 1 : static_cast<std::uint32_t>(replicas));
-  pool.set_domain(
-      static_cast<v1::FailureDomain>(std::ranges::find(kDomains, domain) - kDomains.begin()));
-  pool.set_shard_bytes(static_cast<std::uint32_t>(shard_bytes));
-  pool.set_host(call.Text("--host"));
-  ARK_ASSIGN(const v1::PoolEncryption encryption, GivenEncryption(call));
-  pool.set_encryption(encryption);
-  ARK_ASSIGN(const v1::PoolRecord made,
-             ManagerClient(call.ark_dir()).Call(manager_rpc::kCreatePool, request));
-  call.Report(Describe(made),
-              fmt::format("Created pool {0}. Use it with 'ark create --pool {0}'.", made.name()));
-  return {};
-}
-
-Status ListPools(Invocation& call) {
-  ARK_ASSIGN(const v1::Topology topology, GetTopology(call));
-  Json json = Json::Array();
-  Table table{
-      {"NAME", "REPLICAS", "DOMAIN", "SHARD", "VOLUMES", "STORED", "AVAILABLE", "ENCRYPTION"}};
-  for (const v1::PoolInfo& pool : topology.pools()) {
-    const v1::PoolRecord& record = pool.record();
-    Json entry = Describe(record);
-    entry.Set("groups", pool.groups());
-    entry.Set("volumes", pool.volumes());
-    entry.Set("stored", pool.stored_bytes());
-    entry.Set("available", pool.available_bytes());
-    json.Push(entry);
-    table.push_back({record.name(), std::to_string(record.replicas()),
-                     record.host().empty() ? DomainOf(record) : "on " + record.host(),
-                     FormatSize(record.shard_bytes()), std::to_string(pool.volumes()),
-                     FormatSize(pool.stored_bytes()), FormatSize(pool.available_bytes()),
-                     EncryptionOf(record)});
-  }
-  call.Report(json, FormatListing(table));
-  return {};
-}
-
-Status SetPool(Invocation& call) {
-  v1::SetPoolRequest request;
-  ARK_ASSIGN(*request.mutable_name(), call.Name("POOL", "pool"));
-  ARK_ASSIGN(const v1::PoolEncryption encryption, GivenEncryption(call));
-  request.set_encryption(encryption);
-  ARK_ASSIGN(const v1::PoolRecord pool,
-             ManagerClient(call.ark_dir()).Call(manager_rpc::kSetPool, request));
-  call.Report(Describe(pool),
-              fmt::format("Encryption of pool {} is {}.", pool.name(), EncryptionOf(pool)));
-  return {};
-}
-
-Status RemovePool(Invocation& call) {
-  v1::RemovePoolRequest request;
-  ARK_ASSIGN(*request.mutable_name(), call.Name("POOL", "pool"));
-  ARK_ASSIGN(const v1::PoolRecord pool,
-             ManagerClient(call.ark_dir()).Call(manager_rpc::kRemovePool, request));
-  call.Report(Describe(pool), fmt::format("Removed pool {}.", pool.name()));
-  return {};
-}
-
 const CommandFamily kFamily(Section::kOperations, [] {
   const Parameter device = Argument("DEVICE", "Its id, name or HOST:PATH");
   const Parameter path = Argument("PATH", "An empty block device or file on this host");
   const Parameter size = Option("--size", "SIZE", "Make PATH as a file of this size");
   const Parameter threads = Option("--threads", "N", "Of its chunk server").Default("1");
-  const Parameter pool = Argument("POOL", "The pool");
-  const Parameter encryption = Option("--encryption", "auto|on|off",
-                                      "Of its data on the network; auto is off only on loopback");
   return std::vector<Command>{
       {"node ls", "List the hosts", ListNodes},
       {"node rm",
@@ -385,18 +281,7 @@ const CommandFamily kFamily(Section::kOperations, [] {
        ReplaceDevice,
        {device, path, size, threads,
         Flag("--force", "Erase PATH, if it is the old device's and that cannot start")}},
-      {"device rm", "Forget a device that is drained or lost", RemoveDevice, {device}},
-      {"pool create",
-       "Create a pool",
-       CreatePool,
-       {pool, Option("--replicas", "N", "Copies of the data").Default("3"),
-        Option("--domain", "host|rack|device", "No two copies share one").Default("host"),
-        Option("--shard-size", "SIZE", "The unit of placement").Default("1M"),
-        encryption.Default("auto"),
-        Option("--host", "NODE", "Keep the one copy on this host: a local disk")}},
-      {"pool set", "Change a pool, while guests run", SetPool, {pool, encryption.Required()}},
-      {"pool ls", "List the pools", ListPools},
-      {"pool rm", "Remove a pool that has no volumes", RemovePool, {pool}}};
+      {"device rm", "Forget a device that is drained or lost", RemoveDevice, {device}}};
 });
 
 }  // namespace

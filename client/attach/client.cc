@@ -51,10 +51,9 @@ class OpenVolume final : public Volume {
  public:
   OpenVolume(Shared& shared, std::string name, const VolumeInfo& info, OpenOptions options,
              Keyring::Hold ticket)
-      : OpenVolume(
-            shared, std::move(name),
-            OpenOnChunkServers(shared.reactor, shared.ark_dir, *shared.cluster, info, options),
-            {}) {
+      : OpenVolume(shared, std::move(name),
+                   OpenForReading(shared.reactor, shared.ark_dir, *shared.cluster, info, options),
+                   {}) {
     id_ = info.lease.volume;
     options_ = options;
     ticket_ = std::move(ticket);
@@ -130,8 +129,7 @@ class OpenVolume final : public Volume {
     co_await writer_->Stop();
     VolumeInfo info = writer_->info();
     info.lease = {.volume = id_};
-    device_ =
-        OpenOnChunkServers(shared_.reactor, shared_.ark_dir, *shared_.cluster, info, options_);
+    device_ = OpenForReading(shared_.reactor, shared_.ark_dir, *shared_.cluster, info, options_);
     writer_.reset();
     meter_.WriteTo(nullptr);
     co_return Status();

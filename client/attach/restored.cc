@@ -27,6 +27,7 @@ Task<bool> IsFilled(Reactor& reactor, std::string ark_dir, VolumeId volume) {
 std::unique_ptr<BlockDevice> OverParent(std::unique_ptr<BlockDevice> own, Reactor& reactor,
                                         const std::string& ark_dir, const VolumeInfo& info,
                                         Duration stall_limit) {
+  if (info.parent_size == 0) return own;
   const VolumeId volume = info.lease.volume;
   const bool writer = info.lease.epoch != WriterEpoch();
   const auto locate = [&reactor, ark_dir, volume] { return Locate(reactor, ark_dir, volume); };

@@ -8,7 +8,7 @@
 
 namespace ark {
 
-// Lays `own` over the volume's parent, which it learns about from the host's agent.
+// Lays `own` over the volume's parent, if it has one, which it learns about from the host's agent.
 std::unique_ptr<BlockDevice> OverParent(std::unique_ptr<BlockDevice> own, Reactor& reactor,
                                         const std::string& ark_dir, const VolumeInfo& info,
                                         Duration stall_limit);

@@ -15,19 +15,33 @@ constexpr Duration kReconnectDelay = 100ms;
 constexpr Duration kDrainPatience = 1s;
 constexpr Duration kDeactivateLimit = 4s;
 constexpr Duration kBulkDeactivateLimit = 35s;
+// The agent may have to fence, and then says itself what it was waiting for.
+constexpr Duration kAccessLimit = 45s;
+
+std::unique_ptr<Backend> BackendFor(Reactor& reactor, const std::string& ark_dir,
+                                    ClusterClient& cluster, const Lease& lease) {
+  const auto ask = [&reactor, ark_dir, token = lease.token](VolumeId volume, WriterEpoch writer) {
+    return AskAgent(reactor, ark_dir, AgentOp::kPoolAccess,
+                    EncodeBody(Lease{volume, writer, token}), kAccessLimit);
+  };
+  return BackendOf(reactor, cluster, PoolOf(lease.volume), ask);
+}
+
+BackendOptions OptionsFor(const VolumeInfo& info, const OpenOptions& options) {
+  return {.volume = info.lease.volume,
+          .size = info.size,
+          .writer = info.lease.epoch,
+          .has_parent = info.parent_size != 0,
+          .guest = !options.bulk,
+          .stall_limit = options.stall_limit};
+}
 
 }  // namespace
 
-std::unique_ptr<BlockDevice> OpenOnChunkServers(Reactor& reactor, const std::string& ark_dir,
-                                                ClusterClient& cluster, const VolumeInfo& info,
-                                                const OpenOptions& options) {
-  auto own = OpenChunkVolume(cluster, {.volume = info.lease.volume,
-                                       .size = info.size,
-                                       .writer = info.lease.epoch,
-                                       .has_parent = info.parent_size != 0,
-                                       .guest = !options.bulk,
-                                       .stall_limit = options.stall_limit});
-  if (info.parent_size == 0) return own;
+std::unique_ptr<BlockDevice> OpenForReading(Reactor& reactor, const std::string& ark_dir,
+                                            ClusterClient& cluster, const VolumeInfo& info,
+                                            const OpenOptions& options) {
+  auto own = BackendFor(reactor, ark_dir, cluster, info.lease)->Open(OptionsFor(info, options));
   return OverParent(std::move(own), reactor, ark_dir, info, options.stall_limit);
 }
 
@@ -48,8 +62,11 @@ Task<Status> Writer::Start(VolumeId volume, Tenure tenure) {
   const Keyring::Wish writing{volume, info_.lease.epoch, info_.lease.token};
   ARK_CO_ASSIGN(ticket_, co_await cluster_.keyring()->Fetch(writing));
   const Duration limit = options_.stall_limit == Duration() ? kFenceLimit : options_.stall_limit;
-  ARK_CO_TRY(co_await FenceOlderWriters(cluster_, volume, info_.lease.epoch, limit));
-  device_ = OpenOnChunkServers(reactor_, ark_dir_, cluster_, info_, options_);
+  const std::unique_ptr<Backend> backend = BackendFor(reactor_, ark_dir_, cluster_, info_.lease);
+  ARK_CO_ASSIGN(WritableDevice own,
+                co_await backend->OpenWriter(OptionsFor(info_, options_), limit));
+  retire_ = std::move(own.retire);
+  device_ = OverParent(std::move(own.device), reactor_, ark_dir_, info_, options_.stall_limit);
   tee_.emplace(reactor_, *device_, TeeOptions{.epoch = info_.lease.epoch, .ring_doorbell = [this] {
                                                 socket_->Notify(AgentOp::kDoorbell);
                                               }});
@@ -175,6 +192,7 @@ Task<> Writer::Stop() {
   info_.size = device_->size();
   const Duration limit = options_.bulk ? kBulkDeactivateLimit : kDeactivateLimit;
   co_await tee_->AwaitRoom(options_.bulk ? kDeactivateLimit : kDrainPatience);
+  if (retire_ && !tee_->in_doubt()) co_await retire_();
   connection_ = {};
   if (!greeted_) co_return;
   const std::uint64_t finished = tee_->in_doubt() ? 0 : 1;

@@ -8,7 +8,7 @@
 #include "client/attach/meter.h"
 #include "client/attach/tee.h"
 #include "client/attach/throttle.h"
-#include "client/chunk/chunk_backend.h"
+#include "client/backends/backends.h"
 #include "client/volume.h"
 #include "proto/agent/messages.h"
 #include "proto/agent/socket.h"
@@ -18,10 +18,9 @@ namespace ark {
 // Longer than the manager waits for the silent agent of a volume's holder.
 inline constexpr Duration kAgentCallLimit = 25s;
 
-// Opens a volume on the chunk servers: as its writer if `info` has an epoch.
-std::unique_ptr<BlockDevice> OpenOnChunkServers(Reactor& reactor, const std::string& ark_dir,
-                                                ClusterClient& cluster, const VolumeInfo& info,
-                                                const OpenOptions& options);
+std::unique_ptr<BlockDevice> OpenForReading(Reactor& reactor, const std::string& ark_dir,
+                                            ClusterClient& cluster, const VolumeInfo& info,
+                                            const OpenOptions& options);
 
 // One writer epoch of one volume: its lease, its tee, and a connection to the agent that mends
 // itself. Changes need no agent, so they go on while it is away.
@@ -71,6 +70,7 @@ class Writer {
   bool greeted_ = false;
   bool wants_meter_ = false;
   std::shared_ptr<BlockDevice> device_;
+  std::function<Task<>()> retire_;  // Of `device_`.
   std::optional<Tee> tee_;
   WaitQueue news_;
   Task<> connection_;

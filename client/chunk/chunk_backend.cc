@@ -6,26 +6,20 @@
 #include "base/task_window.h"
 #include "client/chunk/retry.h"
 #include "client/chunk/volume_survey.h"
+#include "client/pieces.h"
 #include "proto/read_lease.h"
 
 namespace ark {
 namespace {
 
-// Requests in flight for one call.
-constexpr std::size_t kPiecesMax = 32;
 // Zeroing more shards than this first asks which exist: a discard of 64 TiB is mostly holes.
 constexpr std::uint64_t kBlindZeroShardsMax = 32;
 // A block status is asked for again and again, so each looks only a little way ahead.
 constexpr std::uint32_t kStatusScanShards = 64;
 
-ByteRange Intersect(ByteRange a, ByteRange b) {
-  const std::uint64_t begin = std::max(a.offset, b.offset);
-  return {begin, std::max(begin, std::min(a.end(), b.end())) - begin};
-}
-
 class ChunkVolume final : public BlockDevice {
  public:
-  ChunkVolume(ClusterClient& client, ChunkVolumeOptions options)
+  ChunkVolume(ClusterClient& client, BackendOptions options)
       : client_(client), options_(options), changes_(client.loop()) {
     // Without its pool, every request fails before the size of a shard matters.
     const Pool* pool = client.map().FindPool(PoolOf(options.volume));
@@ -79,15 +73,10 @@ class ChunkVolume final : public BlockDevice {
   }
 
   Task<Status> WriteIfAbsent(std::uint64_t offset, Blocks blocks) override {
-    std::size_t data_used = 0;
+    BlockCutter cutter(blocks);
     const auto write = [&](ByteRange piece) {
-      Buffer infos = blocks.infos.Slice((piece.offset - offset) / kBlockBytes * sizeof(BlockInfo),
-                                        piece.length / kBlockBytes * sizeof(BlockInfo));
-      const std::size_t data_bytes =
-          kBlockBytes * static_cast<std::size_t>(std::ranges::count(
-                            infos.As<BlockInfo>(), BlockState::kData, &BlockInfo::state));
-      Buffer data = blocks.data.Slice(std::exchange(data_used, data_used + data_bytes), data_bytes);
-      return Change(Op::kWriteIfAbsent, piece, {}, std::move(infos), std::move(data));
+      Blocks part = cutter.Take(piece.length / kBlockBytes);
+      return Change(Op::kWriteIfAbsent, piece, {}, std::move(part.infos), std::move(part.data));
     };
     co_return co_await InPieces({offset, blocks.info().size() * kBlockBytes}, window_bytes_, write);
   }
@@ -143,24 +132,6 @@ class ChunkVolume final : public BlockDevice {
   }
 
  private:
-  // Calls `start` for each part of `range` between multiples of `unit`, in order.
-  template <typename Start>
-  Task<Status> InPieces(ByteRange range, std::uint64_t unit, Start start) {
-    if (range.offset % unit + range.length <= unit) return start(range);
-    return InManyPieces(range, unit, start);
-  }
-
-  template <typename Start>
-  Task<Status> InManyPieces(ByteRange range, std::uint64_t unit, Start start) {
-    TaskWindow window(kPiecesMax);
-    for (std::uint64_t at = RoundDown(range.offset, unit); at < range.end(); at += unit) {
-      const bool healthy = co_await window.Room();
-      if (!healthy) break;
-      window.Add(start(Intersect(range, {at, unit})));
-    }
-    co_return co_await window.Finish();
-  }
-
   FrameHeader HeaderFor(Op op, ByteRange range = {}) const {
     return {.op = op,
             .flags = options_.has_parent ? std::uint8_t{0} : kFlagAbsentIsZero,
@@ -285,7 +256,7 @@ class ChunkVolume final : public BlockDevice {
   }
 
   ClusterClient& client_;
-  ChunkVolumeOptions options_;
+  BackendOptions options_;
   std::uint64_t shard_bytes_;
   std::uint64_t window_bytes_;
   // A change waits for earlier ones that overlap it, so no retry can land on top of a later change.
@@ -295,7 +266,7 @@ class ChunkVolume final : public BlockDevice {
 
 }  // namespace
 
-std::unique_ptr<BlockDevice> OpenChunkVolume(ClusterClient& client, ChunkVolumeOptions options) {
+std::unique_ptr<BlockDevice> OpenChunkVolume(ClusterClient& client, BackendOptions options) {
   return std::make_unique<ChunkVolume>(client, options);
 }
 

@@ -73,7 +73,7 @@ void ExportTopology(const v1::Topology& topology, const ClusterMap& map, Scrape&
                  "What guests can add before the fullest device is full.", info.available_bytes(),
                  labels);
     for (const Pool& pool : map.pools) {
-      if (pool.id.value != info.record().id()) continue;
+      if (pool.id.value != info.record().id() || !pool.external.empty()) continue;
       ExportRedundancy(map, pool, info.record().name(), scrape);
     }
   }

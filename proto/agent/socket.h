@@ -36,6 +36,7 @@ enum class AgentOp : std::uint8_t {
   kCreateSnapshot = 18,  // VOLUME@SNAPSHOT.
   kRemoveSnapshot = 19,  // The same.
   kTicket = 20,          // A Lease -> a ticket, or nothing if the cluster wants none.
+  kPoolAccess = 27,      // A Lease -> what opens the volume in a pool outside Ark.
   // These concern a restored volume, on any connection.
   kParent = 24,  // A VolumeId -> the PointDescriptor of its parent.
   kFilled = 25,  // A VolumeId -> 1 once it needs its parent no more, otherwise 0.

@@ -216,11 +216,11 @@ class Scenario {
     const PointOptions reading{.stall_limit = 3s};
     ARK_CO_ASSIGN(const auto parent,
                   co_await OpenPoint(agent.process, agent.network, point_, reading));
-    const ChunkVolumeOptions as_reader{.volume = volume_.id,
-                                       .size = kSize,
-                                       .has_parent = true,
-                                       .guest = false,
-                                       .stall_limit = 30s};
+    const BackendOptions as_reader{.volume = volume_.id,
+                                   .size = kSize,
+                                   .has_parent = true,
+                                   .guest = false,
+                                   .stall_limit = 30s};
     const auto own = OpenChunkVolume(agent.client, as_reader);
     const FillOptions options{.parent_size = kSize, .bytes_per_second = kMiB};
     co_return co_await FillAlone(agent.process, *own, *parent, options);
@@ -357,7 +357,7 @@ class Neighbours {
     Guest& guest = *cluster_.Await(cluster_.NewWriter(used), "opening").value();
     EXPECT_OK(cluster_.Await(guest.Fence(), "fencing").value());
     EXPECT_OK(cluster_.Await(guest.Write({0, kSize}), "writing").value());
-    ChunkVolumeOptions target{
+    BackendOptions target{
         .volume = restored.id, .size = kFillBytes, .has_parent = true, .guest = false};
     if (as_writer) {
       target.writer =
@@ -377,7 +377,7 @@ class Neighbours {
  private:
   static constexpr Duration kBusyDelay = 3ms;
 
-  Task<Status> Fill(ClientProcess& agent, ChunkVolumeOptions target) {
+  Task<Status> Fill(ClientProcess& agent, BackendOptions target) {
     ARK_CO_ASSIGN(const auto parent, co_await OpenPoint(agent.process, agent.network, point_));
     const auto own = OpenChunkVolume(agent.client, target);
     const FillOptions options{.parent_size = kFillBytes};

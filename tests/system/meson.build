@@ -3,9 +3,13 @@ subdir('programs')
 # pytest finds the test files, so a new one needs no entry here. Debian's Python comes first because
 # it is the one that has Debian's pytest.
 python = find_program('/usr/bin/python3', 'python3')
-foreach suite, marks : {'system': 'not long', 'long': 'long'}
+marks_by_test = {'system': 'not long and not rados', 'system-long': 'long and not rados'}
+if has_rados
+  marks_by_test += {'system-rados': 'rados and not long', 'system-rados-long': 'rados and long'}
+endif
+foreach name, marks : marks_by_test
   test(
-    suite == 'long' ? 'system-long' : 'system',
+    name,
     python,
     # The tests mostly wait, so three files at a time keep two cores busy.
     args: ['-m', 'pytest', '-v', '--durations=15', '-n', '3', '--dist=loadfile', '-m', marks, '.'] + [
@@ -19,7 +23,7 @@ foreach suite, marks : {'system': 'not long', 'long': 'long'}
       # Meson sets this for unit tests. It would make every daemon and QEMU fill all that it frees.
       'MALLOC_PERTURB_': '0',
     },
-    suite: suite,
+    suite: name.endswith('long') ? 'long' : 'system',
     is_parallel: false,
     priority: -1,
     timeout: 3600,

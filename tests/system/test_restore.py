@@ -265,7 +265,8 @@ def test_a_restore_under_a_writer_survives_kills_at_random_moments(cluster, scra
     _, point, model = make_past(cluster, scratch, rng)
     cluster.ark("restore", point, "new", "--bwlimit", "512K")
     disk = cluster.open("new")
-    victims = ["qemu", "qemu", "agent", "store-1", "store", "chunk-2", "chunk", "manager"]
+    victims = ["qemu", "qemu", "agent", "store-1", "store", "manager"]
+    victims += ["chunk-2", "chunk"] if cluster.daemons("chunk") else []
     for victim in rng.sample(victims, len(victims)):
         scribble(disk, model, rng, rng.randrange(8))
         # Many requests are in flight when the victim dies.

@@ -168,7 +168,7 @@ def test_an_unknown_or_taken_name_is_an_error_that_names_it(shared, scratch):
         ("restore a@latest b --bwlimit fast", "invalid rate"),
         ("export a@latest f --format vmdk", "raw or qcow2"),
         ("sync a --timeout soon", "invalid duration"),
-        ("up --chunk-servers 0", "--chunk-servers"),
+        ("up --chunk-servers 1000", "--chunk-servers"),
         ("up --device-size 1K", "too small"),
     ],
 )

@@ -56,13 +56,14 @@ prepare() {
   "$root/tools/install-packages" build "$@"
   "$root/tools/fetch-deps" qemu fio
   # Left to themselves these two would be left out silently where their headers are missing.
-  local required=(-Dqemu=enabled -Dfio=enabled)
+  local required=(-Dqemu=enabled -Dfio=enabled -Drados=enabled)
   if [[ ! -f $build/build.ninja ]]; then
     say "Configuring $build"
     # Line tables give usable backtraces, and compile much faster than full debug information.
     CC='ccache gcc' CXX='ccache g++' CC_LD=mold CXX_LD=mold quietly meson setup "$build" "$root" \
       -Doptimization=2 -Ddebug=false -Dc_args=-g1 -Dcpp_args=-g1 "${required[@]}"
-  elif [[ $(build_option qemu) != enabled || $(build_option fio) != enabled ]]; then
+  elif [[ $(build_option qemu) != enabled || $(build_option fio) != enabled ||
+    $(build_option rados) != enabled ]]; then
     quietly meson configure "$build" "${required[@]}"
   fi
   quietly ninja -C "$build" build.ninja

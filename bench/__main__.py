@@ -12,7 +12,8 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from bench import footprint, freshness, history, repair, restarts, restore, speed, stalls, switch
+from bench import (footprint, freshness, history, in_ceph, repair, restarts, restore, speed, stalls,
+                   switch)
 from bench.cluster import PROTECTED, running_cluster
 from bench.process import BenchError, run
 from bench.report import Report
@@ -22,7 +23,7 @@ from bench.targets import BUILT_IN, CEPH
 # These share a cluster of three servers. The others make their own.
 SHARED = {"freshness": freshness.run_section, "stalls": stalls.run_section,
           "restarts": restarts.run_section, "history": history.run_section}
-SECTIONS = ["speed", *SHARED, "repair", "restore", "footprint", "switch"]
+SECTIONS = ["speed", "ceph", *SHARED, "repair", "restore", "footprint", "switch"]
 MEDIA = [DISK, MEMORY]
 
 
@@ -57,7 +58,7 @@ def seconds(text: str) -> float:
 def check_options(options: argparse.Namespace) -> str:
     """Says what is wrong, if anything, before the long work begins."""
     outputs = [file for file in (options.json, options.chart) if file]
-    memory = [options.memory_dir] if "speed" in options.only else []
+    memory = [options.memory_dir] if {"speed", "ceph"} & set(options.only) else []
     for folder in (options.dir, *memory, *(file.parent for file in outputs)):
         if not folder.is_dir() or not os.access(folder, os.W_OK):
             return f"{folder} is not a writable folder"
@@ -105,6 +106,8 @@ def parse_options() -> argparse.Namespace:
     add("--ark", type=Path, metavar="PROGRAM", help="measure this `ark` instead of the build's")
     add("--check-usage", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if options.no_ceph:
+        options.only = [section for section in options.only if section != "ceph"]
     if problem := check_options(options):
         parser.error(problem)
     return options
@@ -138,6 +141,8 @@ def describe(settings: Settings, report: Report) -> None:
 def measure(settings: Settings, chosen: list[str], report: Report) -> None:
     if "speed" in chosen:
         speed.run_section(settings, report)
+    if "ceph" in chosen:
+        in_ceph.run_section(settings, report)
     if shared := [section for name, section in SHARED.items() if name in chosen]:
         with running_cluster(settings, "ark", 3, [PROTECTED]) as cluster:
             for section in shared:

@@ -53,10 +53,10 @@ def measure(target: Target, workload: fio.Workload, seconds: float,
                sample.mib_per_second, cpu * 1e6 / sample.ios, overrun, flaw)
 
 
-def interleave(targets: list[Target], scale: Scale) -> Runs:
+def interleave(targets: list[Target], scale: Scale, phases: list[list[fio.Workload]]) -> Runs:
     fixed = {target: fixed_cost(target) for target in targets}
     runs = []
-    for phase in PHASES:
+    for phase in phases:
         for turn in range(scale.rounds):
             note(f"Round {turn + 1} of {scale.rounds}, from '{phase[0].name}'")
             # Whoever runs next inherits some background work, so the order changes.
@@ -91,7 +91,7 @@ def measure_medium(medium: Medium, memory: Path, settings: Settings,
         peers: list[FioTarget] = [Peer(name, [*arguments, f"--size={scale.volume_mib}M"])
                                   for name, arguments in medium.peers.items()]
         if medium.ceph:
-            peers.append(stack.enter_context(running_ceph(settings)))
+            peers.append(stack.enter_context(running_ceph(settings, "ceph")))
         floor = BareFiles(folder, scale.volume_mib)
         for target in (*peers, floor):
             note(f"Filling: {target.name}")
@@ -106,7 +106,8 @@ def measure_medium(medium: Medium, memory: Path, settings: Settings,
               + ".", flush=True)
         if medium.name == DISK:
             results["counts"] = counters.measure([*ours, *peers, floor], folder, scale.run_seconds)
-        runs = interleave([*ours, QemuImg(cluster, scale.volume_mib), *peers, floor], scale)
+        runs = interleave([*ours, QemuImg(cluster, scale.volume_mib), *peers, floor], scale,
+                          PHASES)
     results["runs"] = [asdict(run) for run in runs.runs]
     runs.print(medium.name)
     return runs

@@ -218,14 +218,14 @@ class BareFiles(FioTarget):
 
 
 @contextmanager
-def running_ceph(settings: Settings) -> Iterator[FioTarget]:
-    folder = settings.folder / "ceph"
+def running_ceph(settings: Settings, name: str) -> Iterator[FioTarget]:
+    folder = settings.folder / name
     script = [str(Path(__file__).with_name("ceph-up.sh")), str(folder)]
     client = ("env", f"CEPH_CONF={folder}/ceph.conf")
     mib = settings.scale.volume_mib
     note("Starting Ceph")
     try:
-        run(["env", "TUNED=1", f"OSD_MIB={2 * mib + 1024}", *script])
+        run(["env", "TUNED=1", f"OSD_MIB={3 * mib + 1024}", *script])
         run([*client, "rbd", "create", "bench", "--size", f"{mib}M"])
         yield Peer(CEPH, ["--ioengine=rbd", "--pool=rbd", "--rbdname=bench"], client)
     finally:

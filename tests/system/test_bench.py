@@ -54,6 +54,13 @@ def test_benchmark_compares_speed_on_both_media(scratch):
 
 
 @pytest.mark.long
+def test_benchmark_compares_a_pool_in_ceph_with_librbd(scratch):
+    results = smoke(scratch, "--only", "ceph")
+    assert {each["target"] for each in results["ceph"]["runs"]} == {"Ark, protection on", "Ceph"}
+    assert len(results["targets"]) == 1
+
+
+@pytest.mark.long
 def test_benchmark_measures_every_other_section(scratch):
     results = smoke(scratch, "--only", "freshness,stalls,restarts,history,repair,restore,footprint")
     assert {"freshness", "stalls", "restarts", "snapshots", "repair", "restore",

@@ -1,5 +1,7 @@
 #include <fmt/core.h>
 
+#include <cstdlib>
+
 #include "base/daemon.h"
 #include "base/flags/daemon_flags.h"
 #include "base/flags/monitoring_flags.h"
@@ -60,6 +62,10 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
   ark::AddMonitoringFlags(app, monitoring);
   if (const auto status = ark::ParseDaemonFlags(app, argc, argv, app.get_option("--device"))) {
     return *status;
+  }
+  // Its credential and the host's choice of RDMA are there, also when --manager is given.
+  if (const char* folder = secure_getenv("ARK_DIR"); folder != nullptr && options.ark_dir.empty()) {
+    options.ark_dir = folder;
   }
   ark::InitDaemon("ark-chunk");
   ark::Status started = ark::SecureDaemon(options.ark_dir, ark::Role::kStorage, options.managers);

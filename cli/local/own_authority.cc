@@ -58,8 +58,8 @@ Status EnsureOwnAuthority(const std::string& ark_dir, const std::vector<Daemon>&
                  manager.error().message() + "; 'ark down' and then 'ark up' make new credentials");
   }
   // Daemons of a release without credentials go on without, until the next `ark down`.
-  if (credentials.empty()) return {};
-  ARK_TRY(SaveCredentials(ark_dir, credentials));
+  if (!credentials.empty()) ARK_TRY(SaveCredentials(ark_dir, credentials));
+  // Another `ark up` may have made them while this one waited for the lock.
   UseCommandCredential(ark_dir);
   return {};
 }

@@ -33,7 +33,7 @@ def test_a_working_cluster_fails_no_check(shared):
     assert {check for check, _ in findings} == {
         "kernel", "io-uring", "memfd", "huge-pages", "clock-sync", "clock-source", "clock-skew",
         "descriptors", "locked-memory", "cpu-isolation", "write-cache", "flush-latency", "release",
-        "driver", "qemu", "manager", "etcd-member", "etcd"}
+        "driver", "qemu", "manager", "etcd-member", "etcd", "credentials"}
     for check in ("io-uring", "qemu", "release", "manager", "clock-skew", "etcd", "cpu-isolation"):
         assert {each["verdict"] for each in having(findings, check)} == {"ok"}, check
     assert {each["subject"] for each in having(findings, "flush-latency")} == {

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from bench import (footprint, freshness, history, in_ceph, repair, restarts, restore, speed, stalls,
-                   switch)
+from bench import (encryption, footprint, freshness, history, in_ceph, repair, restarts, restore,
+                   speed, stalls, switch)
 from bench.cluster import PROTECTED, running_cluster
 from bench.process import BenchError, run
 from bench.report import Report
@@ -23,7 +23,7 @@ from bench.targets import BUILT_IN, CEPH
 # These share a cluster of three servers. The others make their own.
 SHARED = {"freshness": freshness.run_section, "stalls": stalls.run_section,
           "restarts": restarts.run_section, "history": history.run_section}
-SECTIONS = ["speed", "ceph", *SHARED, "repair", "restore", "footprint", "switch"]
+SECTIONS = ["speed", "encryption", "ceph", *SHARED, "repair", "restore", "footprint", "switch"]
 MEDIA = [DISK, MEMORY]
 
 
@@ -141,6 +141,8 @@ def describe(settings: Settings, report: Report) -> None:
 def measure(settings: Settings, chosen: list[str], report: Report) -> None:
     if "speed" in chosen:
         speed.run_section(settings, report)
+    if "encryption" in chosen:
+        encryption.run_section(settings, report)
     if "ceph" in chosen:
         in_ceph.run_section(settings, report)
     if shared := [section for name, section in SHARED.items() if name in chosen]:

@@ -62,8 +62,9 @@ def test_benchmark_compares_a_pool_in_ceph_with_librbd(scratch):
 
 @pytest.mark.long
 def test_benchmark_measures_every_other_section(scratch):
-    results = smoke(scratch, "--only", "freshness,stalls,restarts,history,repair,restore,footprint")
-    assert {"freshness", "stalls", "restarts", "snapshots", "repair", "restore",
+    results = smoke(scratch, "--only",
+                    "encryption,freshness,stalls,restarts,history,repair,restore,footprint")
+    assert {"encryption", "freshness", "stalls", "restarts", "snapshots", "repair", "restore",
             "footprint"} < set(results)
 
 

@@ -1,7 +1,6 @@
 """Whatever breaks a history, it comes back by itself to an exact newest point."""
 
 import os
-import socket
 import struct
 import subprocess
 import time
@@ -11,6 +10,7 @@ import pytest
 
 from harness import MIB, wait_until
 from past import Guest, export
+from wire import ask_agent
 
 
 def expect_healed(guest, before, inside, reason):
@@ -99,7 +99,7 @@ def test_stores_frozen_until_the_spool_is_full(cluster, scratch, rng):
     with subprocess.Popen([program, *command[1:], "--memory=1M", "--spool=2M"],
                           stderr=subprocess.DEVNULL) as agent:
         try:
-            wait_until(lambda: ask_agent(cluster, 4, b"") == 0, "the agent with the small spool")
+            wait_until(lambda: ask_agent(cluster, 4)[0] == 0, "the agent with the small spool")
             guest, before = start(cluster, scratch, rng)
             cluster.freeze("store")
             for _ in range(3):
@@ -192,22 +192,13 @@ def test_a_catch_up_keeps_its_progress_across_a_second_break(cluster, scratch, r
     assert stored() < size * 1.1
 
 
-def ask_agent(cluster, op, body):
-    """The status of the answer to one request; see docs/formats/agent-socket.md."""
-    with socket.socket(socket.AF_UNIX) as connection:
-        if connection.connect_ex(str(cluster.dir / "agent.sock")):
-            return None
-        connection.sendall(struct.pack("<4sHBBIIHH", b"ARKA", 1, op, 0, 1, len(body), 0, 0) + body)
-        return struct.unpack_from("<H", connection.recv(20, socket.MSG_WAITALL), 16)[0]
-
-
 def test_trap12_a_connection_gets_no_ring_for_a_volume_that_another_holds(shared, scratch, rng):
     busy, fenced, activate, ring = 4, 5, 6, 7
     guest, _ = start(shared, scratch, rng)
     volume = int(shared.json("info", guest.name)["id"], 16)
-    assert ask_agent(shared, ring, b"") == fenced
-    assert ask_agent(shared, activate, struct.pack("<6Q", volume, 0, 0, 0, 0, 0)) == busy
-    assert ask_agent(shared, activate, struct.pack("<6Q", volume, 1, 12345, 0, 0, 0)) == fenced
+    assert ask_agent(shared, ring, b"")[0] == fenced
+    assert ask_agent(shared, activate, struct.pack("<6Q", volume, 0, 0, 0, 0, 0))[0] == busy
+    assert ask_agent(shared, activate, struct.pack("<6Q", volume, 1, 12345, 0, 0, 0))[0] == fenced
     guest.scribble()
     shared.ark("sync", guest.name)
     guest.check_latest()

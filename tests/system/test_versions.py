@@ -9,7 +9,7 @@ import struct
 import pytest
 
 from harness import PATIENCE
-from test_volumes import frame
+from wire import HELLO, PING, Connection, chunk_servers, ticket_for
 
 UNSUPPORTED = 13
 
@@ -51,27 +51,21 @@ def test_the_ring(shared, agent):
     assert agent(ring)[2] == 0
 
 
-def test_the_data_path(shared, agent):
-    hello, ping = 1, 2
-    cluster_map = agent(4)[3]
-    cluster, server, length = struct.unpack_from("<8xQ12xI9xI", cluster_map)
-    host, port = cluster_map[45:45 + length].decode().split(":")
+def test_the_data_path(shared):
+    cluster, servers = chunk_servers(shared)
+    server, address = min(servers.items())
 
-    def converse(oldest, newest, *ops):
-        # A later version's hello may be longer.
-        meta = struct.pack("<QIHHQ", cluster, server, oldest, newest, 1) + bytes(8)
-        with socket.create_connection((host, int(port)), PATIENCE) as connection, \
-                connection.makefile("rb") as stream:
-            for request in (frame(hello, meta), *map(frame, ops)):
-                connection.sendall(request)
-                version, status, length = struct.unpack_from("<8xH2xH2xI", stream.read(80))
-                yield version, status, stream.read(length)
+    def hello(oldest, newest):
+        # A later version's may be longer.
+        return struct.pack("<QIHHQ", cluster, server, oldest, newest, 1) + bytes(8)
 
-    greeting, unknown, pong = converse(1, 9, 200, ping)
-    assert greeting[:2] == (1, 0) and struct.unpack_from("<HH", greeting[2], 12) == (1, 1)
-    assert unknown[1] == UNSUPPORTED and pong[1] == 0
-    (_, status, message), = converse(2, 9)
-    assert status == UNSUPPORTED and b"versions 2 to 9" in message
+    with Connection(address, ticket_for(shared)) as connection:
+        status, greeting = connection.ask(HELLO, hello(1, 9))
+        assert status == 0 and struct.unpack_from("<HH", greeting, 12) == (1, 1)
+        assert connection.ask(200)[0] == UNSUPPORTED and connection.ask(PING)[0] == 0
+    with Connection(address, ticket_for(shared)) as connection:
+        status, message = connection.ask(HELLO, hello(2, 9))
+        assert status == UNSUPPORTED and b"versions 2 to 9" in message
 
 
 def test_grpc(shared):

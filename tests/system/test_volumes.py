@@ -1,15 +1,16 @@
 """The volume commands, and what they make of bad input."""
 
+import contextlib
 import os
 import pty
 import socket
-import struct
 import time
 from datetime import datetime, timedelta, timezone
 
 import pytest
 
 from harness import GIB, MIB, PATIENCE, TIB, listeners, wait_until
+from wire import Connection, frame, ticket_for
 
 
 @pytest.mark.parametrize(
@@ -198,18 +199,6 @@ def test_without_a_cluster_every_command_says_how_to_start_one(make_cluster, scr
         cluster.fails(*command.split(), saying="ark up", cwd=scratch)
 
 
-def frame(op, meta=b"", version=1, lengths=None, offset=0, length=0):
-    """A data-path frame whose checksum is right, so that the rest of it gets looked at."""
-    sizes = lengths or (len(meta), 0)
-    rest = struct.pack("<HBB4xII16xQI28x", version, op, 0, *sizes, offset, length) + meta
-    crc = 0xFFFFFFFF
-    for byte in rest:
-        crc ^= byte
-        for _ in range(8):
-            crc = crc >> 1 ^ (0x82F63B78 if crc & 1 else 0)
-    return b"ARKW" + struct.pack("<I", crc ^ 0xFFFFFFFF) + rest
-
-
 def bad_frames():
     hello, read, write, most = 1, 8, 10, 0xFFFFFFFF
     return [
@@ -251,12 +240,16 @@ def test_malformed_and_oversized_frames_harm_no_daemon(cluster, rng):
                 door = socket.socket(family)
                 door.settimeout(PATIENCE)
                 door.connect(address)
-                try:
+                with contextlib.suppress(ConnectionError):
                     door.sendall(message)
-                except ConnectionError:
-                    pass
                 # Left open: half a frame must not hold up anyone else.
                 stalled.append(door)
+        # The same from a guest, which gets past the handshake.
+        for address in cluster.data_listeners("chunk-1"):
+            for message in messages:
+                stalled.append(Connection(address, ticket_for(cluster)).socket)
+                with contextlib.suppress(ConnectionError):
+                    stalled[-1].sendall(message)
         disk("write -P 2 4M 4M")
     for name in (volume, f"{volume}@latest"):
         cluster.qemu_io(name, "read -P 1 0 4M", "read -P 2 4M 4M")

@@ -162,20 +162,26 @@ TEST_F(Visitors, ExpiryRevocationAndARetiredKeyBindAStandingConnection) {
 class Echo final : public Channel::Handler {
  public:
   Echo(Loop& loop, std::unique_ptr<Stream> stream)
-      : resume_(loop, [this] { channel_.SetPaused(false); }),
-        channel_(std::move(stream), *this, kRequestMetaBytesMax) {}
+      : resume_(loop, [this] { channel_->SetPaused(false); }),
+        hang_up_(loop, [this] { channel_.reset(); }) {
+    channel_.emplace(std::move(stream), *this, kRequestMetaBytesMax);
+  }
 
  private:
   void OnFrame(Frame frame) override {
-    channel_.Reply(frame.header, frame);
+    channel_->Reply(frame.header, frame);
     if (frame.header.request_id % 3 != 0) return;
-    channel_.SetPaused(true);
+    channel_->SetPaused(true);
     resume_.Start(100us);
   }
-  void OnClosed(const Error& /*why*/) override {}
+  void OnClosed(const Error& /*why*/) override {
+    resume_.Stop();
+    hang_up_.Schedule();
+  }
 
   Timer resume_;
-  Channel channel_;
+  Deferred hang_up_;
+  std::optional<Channel> channel_;
 };
 
 // Connects over TCP, and keeps or spoils what its callers send.

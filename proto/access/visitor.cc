@@ -43,8 +43,11 @@ Status Visitor::CheckRequest(const FrameHeader& header) const {
   const Power needed = PowerFor(header.op);
   const bool narrowed = claim.narrowing.scope != Scope::kHost;
   if (needed > claim.host.power || (needed == Power::kServe && narrowed)) {
-    return Error(ErrorCode::kDenied, fmt::format("the caller's role does not allow operation {}",
-                                                 static_cast<int>(header.op)));
+    // A newer libark does without an operation that is unsupported, but waits for a denied one.
+    const bool known = needed != Power::kServe || header.op == Op::kStoreTurn ||
+                       (header.op >= Op::kPeer && header.op <= Op::kRemove);
+    return Error(known ? ErrorCode::kDenied : ErrorCode::kUnsupported,
+                 fmt::format("operation {} is not for this caller", static_cast<int>(header.op)));
   }
   if (!narrowed || header.op <= Op::kShowTicket || header.op == Op::kGetMap) return {};
   const auto shown = shown_.find({header.volume, header.writer_epoch});

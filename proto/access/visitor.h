@@ -10,7 +10,7 @@
 
 namespace ark {
 
-// What the caller on one accepted connection may do. Every refusal is kDenied.
+// What the caller on one accepted connection may do.
 class Visitor {
  public:
   // Tickets for volumes on one connection. Past it they are forgotten, and shown again as needed.

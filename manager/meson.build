@@ -27,6 +27,7 @@ manager_core_dep = declare_dependency(
 ark_manager = executable(
   'ark-manager',
   'daemon/authority.cc',
+  'daemon/front.cc',
   'daemon/main.cc',
   'daemon/metrics.cc',
   'daemon/permissions.cc',

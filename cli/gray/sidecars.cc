@@ -4,9 +4,8 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <functional>
 
-#include "base/text/ascii.h"
+#include "cli/address_list.h"
 
 namespace ark::gray {
 namespace {
@@ -21,13 +20,9 @@ Result<Sidecars> Sidecars::Named(std::vector<std::string> given) {
   if (const char* variable = std::getenv("ARK_SIDECARS"); given.empty() && variable != nullptr) {
     given.emplace_back(variable);
   }
-  const auto separates = [](char c) { return c == ',' || IsSpace(c); };
   Sidecars sidecars;
-  for (std::string_view list : given) {
-    for (TakeWhile(list, separates); !list.empty(); TakeWhile(list, separates)) {
-      const std::string address(TakeWhile(list, std::not_fn(separates)));
-      sidecars.channels_.push_back(RpcChannel::To(address, Role::kSwitch));
-    }
+  for (const std::string& address : SplitAddresses(given)) {
+    sidecars.channels_.push_back(RpcChannel::To(address, Role::kSwitch));
   }
   if (!sidecars.channels_.empty()) return sidecars;
   return Error(ErrorCode::kInvalid,

@@ -3,10 +3,12 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <map>
 
 #include "base/text/quantities.h"
 #include "base/text/times.h"
+#include "cli/address_list.h"
 #include "cli/command.h"
 #include "cli/terminal.h"
 #include "proto/control/access_client.h"
@@ -41,6 +43,12 @@ Result<std::vector<Source>> SourcesOf(const Invocation& call) {
   }
   for (int i = 0; i < std::min(catalog.live_agents_size(), catalog.agent_addresses_size()); ++i) {
     sources.push_back({catalog.live_agents(i), catalog.agent_addresses(i), Role::kHypervisor});
+  }
+  // The managers know of neither sidecars nor fronts.
+  std::vector<std::string> others = call.All("--also");
+  if (const char* sidecars = std::getenv("ARK_SIDECARS")) others.emplace_back(sidecars);
+  for (const std::string& address : SplitAddresses(others)) {
+    sources.push_back({address, address, Role::kSwitch | Role::kManager});
   }
   return sources;
 }
@@ -94,12 +102,14 @@ Status ShowAudit(Invocation& call) {
 }
 
 const CommandFamily kFamily(Section::kOperations, [] {
-  return std::vector<Command>{{"audit",
-                               "List destructive acts and refusals, and who asked",
-                               ShowAudit,
-                               {Option("--since", "WHEN", "Only those from then on"),
-                                Option("--limit", "N", "Only the newest").Default("1000"),
-                                Option("--store", "HOST:PORT", "Ask only this store")}}};
+  return std::vector<Command>{
+      {"audit",
+       "List destructive acts and refusals, and who asked",
+       ShowAudit,
+       {Option("--since", "WHEN", "Only those from then on"),
+        Option("--limit", "N", "Only the newest").Default("1000"),
+        RepeatedOption("--also", "HOST:PORT", "A front, or a sidecar not in $ARK_SIDECARS"),
+        Option("--store", "HOST:PORT", "Ask only this store")}}};
 });
 
 }  // namespace

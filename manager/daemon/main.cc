@@ -8,6 +8,7 @@
 #include "base/flags/monitoring_flags.h"
 #include "base/log.h"
 #include "manager/daemon/authority.h"
+#include "manager/daemon/front.h"
 #include "manager/daemon/metrics.h"
 #include "manager/daemon/service.h"
 #include "proto/control/credential_keeper.h"
@@ -20,6 +21,7 @@ namespace {
 
 struct Flags {
   std::vector<std::string> etcd;
+  std::vector<std::string> front;
   std::string listen = "127.0.0.1:0";
   std::string config_dir;
   std::string ark_dir;
@@ -33,6 +35,17 @@ struct Flags {
   std::_Exit(1);
 }
 
+[[noreturn]] void ServeAsFront(const Flags& flags, RpcServer& server) {
+  ManagerClient leaders(flags.front);
+  AddFront(server, leaders);
+  const Result<std::string> address = server.Start(flags.listen);
+  if (!address) Fail(address.error());
+  Log(LogLevel::kInfo, "listening on {} as a front", *address);
+  FollowManagers(flags.ark_dir, flags.front);
+  WaitForTermination();
+  std::_Exit(0);
+}
+
 // Everything that matters is in etcd, so the process ends without unwinding, as it may in a crash.
 [[noreturn]] void Serve(Flags flags) {
   // It follows itself, once it has an address.
@@ -40,13 +53,14 @@ struct Flags {
   if (!secured) Fail(secured.error());
   const Status monitored = StartMonitoring(flags.monitoring, "ark-manager", flags.options.name);
   if (!monitored) Fail(monitored.error());
+  const std::unique_ptr<RpcServer> server =
+      RpcServer::Create({.standing = true, .request_bytes_max = 16 << 20});
+  if (!flags.front.empty()) ServeAsFront(flags, *server);
   const auto created = EpollReactor::Create();
   if (!created) Fail(created.error());
   Reactor& reactor = **created;
   Mailbox mailbox(reactor);
   EtcdStore store(reactor, mailbox, flags.etcd);
-  const std::unique_ptr<RpcServer> server =
-      RpcServer::Create({.standing = true, .request_bytes_max = 16 << 20});
   Service service(reactor, mailbox, *server, /*alone=*/!flags.config_dir.empty());
   Authority authority(mailbox, store, *server, /*alone=*/!flags.config_dir.empty());
 
@@ -76,7 +90,10 @@ int main(int argc, char** argv) {
   ark::Flags flags;
   CLI::App app("Keeps an Ark cluster's volumes and map in etcd, and handles its failures.",
                "ark-manager");
-  ark::AddEtcdAddresses(app, flags.etcd)->required();
+  CLI::Option* etcd = ark::AddEtcdAddresses(app, flags.etcd)->required();
+  ark::AddAddresses(app, "--front", flags.front,
+                    "Never lead, and use no etcd: pass operators' calls on to these managers")
+      ->each([etcd](const std::string& /*address*/) { etcd->required(false); });
   ark::AddAddress(app, "--listen", flags.listen, "Where the others reach it; port 0 picks one");
   app.add_option("--name", flags.options.name, "Unique among the managers; by default its address");
   app.add_option("--dir", flags.ark_dir, "The folder with its credentials; by default $ARK_DIR")

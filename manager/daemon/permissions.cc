@@ -37,6 +37,14 @@ v1::VolumeChange Privileged(v1::VolumeChange change) {
   return change;
 }
 
+template <typename Part>
+void NameVolume(const VolumeLookup& find, Part& part) {
+  if (part.id() == 0) return;
+  v1::GetVolumeRequest get;
+  get.set_id(part.id());
+  part.set_name(find(get).value_or(v1::VolumeAndMap()).volume().name());
+}
+
 }  // namespace
 
 Role CallersOf(std::string_view method) {
@@ -79,6 +87,20 @@ Status CheckSpeaksFor(const Identity& caller, const std::string& agent) {
   return Error(ErrorCode::kDenied,
                fmt::format("permission denied: the credential of node '{}' cannot act as node '{}'",
                            caller.name, agent));
+}
+
+v1::UpdateVolumesRequest Named(const VolumeLookup& find, v1::UpdateVolumesRequest request) {
+  for (v1::VolumeChange& change : *request.mutable_changes()) {
+    const bool audited = change.has_new_name() || change.has_protect() || change.has_retention();
+    if (audited) NameVolume(find, change);
+  }
+  return request;
+}
+
+v1::RemoveVolumeRequest Named(const VolumeLookup& find, v1::RemoveVolumeRequest request) {
+  NameVolume(find, request);
+  for (v1::RemoveVolumeRequest& other : *request.mutable_others()) NameVolume(find, other);
+  return request;
 }
 
 // A lock cannot be undone.

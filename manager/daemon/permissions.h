@@ -2,6 +2,7 @@
 
 // Who may ask what of a manager, and what of it goes to the audit log.
 
+#include <functional>
 #include <string_view>
 
 #include "proto/control/admin.pb.h"
@@ -15,6 +16,11 @@ Role CallersOf(std::string_view method);
 
 // kDenied if the caller is a hypervisor of another name.
 Status CheckSpeaksFor(const Identity& caller, const std::string& agent);
+
+// A request may give a volume's id alone, or beside any name. The audit log wants the true one.
+using VolumeLookup = std::function<Result<v1::VolumeAndMap>(const v1::GetVolumeRequest&)>;
+v1::UpdateVolumesRequest Named(const VolumeLookup& find, v1::UpdateVolumesRequest request);
+v1::RemoveVolumeRequest Named(const VolumeLookup& find, v1::RemoveVolumeRequest request);
 
 // What depends on the request, for a caller that CallersOf() has admitted.
 inline Status Vet(const RpcMessage& /*request*/, RpcCall& /*call*/) { return {}; }

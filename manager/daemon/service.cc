@@ -20,27 +20,6 @@ Status VetHeartbeat(const v1::AgentHeartbeat& heartbeat, const RpcCall& call) {
   return CheckSpeaksFor(call.caller(), heartbeat.agent());
 }
 
-// A request may give a volume's id alone, or beside any name. The audit log wants the true one.
-template <typename Part>
-void NameVolume(const Manager& manager, Part& part) {
-  if (part.id() == 0) return;
-  v1::GetVolumeRequest get;
-  get.set_id(part.id());
-  part.set_name(manager.GetVolume(get).value_or(v1::VolumeAndMap()).volume().name());
-}
-v1::UpdateVolumesRequest Named(const Manager& manager, v1::UpdateVolumesRequest request) {
-  for (v1::VolumeChange& change : *request.mutable_changes()) {
-    const bool audited = change.has_new_name() || change.has_protect() || change.has_retention();
-    if (audited) NameVolume(manager, change);
-  }
-  return request;
-}
-v1::RemoveVolumeRequest Named(const Manager& manager, v1::RemoveVolumeRequest request) {
-  NameVolume(manager, request);
-  for (v1::RemoveVolumeRequest& other : *request.mutable_others()) NameVolume(manager, other);
-  return request;
-}
-
 // What only the records can tell, on the loop's thread.
 template <typename Request>
 Status VetHolder(const Manager& manager, const Request& request, RpcCall& call) {
@@ -107,9 +86,9 @@ void Service::Session::Pump(RpcStream& stream, const RpcMessage& keepalive, Dura
 template <typename Request, typename Response, typename Member>
 void Service::Add(const char* path, Member member) {
   const auto handler = [this, member](const Request& request, RpcCall& call) -> Result<Response> {
-    if constexpr (requires { Named(*manager_, request); }) {
-      ARK_TRY(
-          Vet(OnLoop<Request>(mailbox_, tasks_, [&] { return Named(*manager_, request); }), call));
+    if constexpr (requires { Named(VolumeLookup(), request); }) {
+      const VolumeLookup find = [this](const auto& get) { return manager_->GetVolume(get); };
+      ARK_TRY(Vet(OnLoop<Request>(mailbox_, tasks_, [&] { return Named(find, request); }), call));
     } else {
       ARK_TRY(Vet(request, call));
     }

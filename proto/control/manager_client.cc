@@ -140,7 +140,13 @@ std::shared_ptr<RpcChannel> ManagerClient::ChannelTo(const std::string& address)
 Status ManagerClient::CallLeader(const char* path, const RpcMessage& request, RpcMessage& response,
                                  Duration limit) {
   const BootTime deadline = SystemClock().Now() + limit;
-  if (route != nullptr && addresses_.empty()) return CallRouted(path, request, response, deadline);
+  // Calls about credentials depend on who makes them, so no front can pass them on.
+  if (route != nullptr && addresses_.empty() &&
+      !std::string_view(path).starts_with("/ark.v1.Access/")) {
+    Status outcome = CallRouted(path, request, response, deadline);
+    if (outcome) AfterManagerCall(*this);
+    return outcome;
+  }
   for (;;) {
     ARK_ASSIGN(const std::vector<std::string> addresses, Addresses());
     std::vector<std::string> causes;

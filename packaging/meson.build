@@ -12,7 +12,7 @@ daemons = {
 }
 units = ['agent', 'chunk@', 'libvirt', 'manager', 'nbd', 'store']
 if with_switch
-  daemons += {'switch': [ark_switch, ['--etcd', '127.0.0.1:2379', '--listen', '127.0.0.1:7410']]}
+  daemons += {'switch': [ark_switch, ['--etcd', '127.0.0.1:2379', '--listen', '127.0.0.1:7410', '--data', '/var/lib/ark-switch']]}
   units += 'switch'
 endif
 if has_ublk

@@ -94,6 +94,12 @@ Result<ApplyRequest> RequestOf(const Invocation& call) {
   ApplyRequest request;
   ARK_ASSIGN(*request.mutable_rules(), ReadRules(call.Text("FILE")));
   request.set_restart(call.Has("--restart"));
+  const Rules& rules = request.rules();
+  if (!rules.stages().empty() && rules.probes().empty()) {
+    Note(fmt::format("warning: {} has no [[probe]], so {}", rules.file(),
+                     rules.gray(0).check().empty() ? "its stages pass untried"
+                                                   : "only health checks can fail a stage"));
+  }
   return request;
 }
 

@@ -12,13 +12,16 @@
 namespace ark::gray {
 namespace {
 
+// Of a command that keeps losing its compare-and-swap.
+constexpr int kAttemptsMax = 5;
+
 template <typename T>
 Task<> Fulfil(Task<T> task, std::shared_ptr<std::promise<T>> promise) {
   promise->set_value(co_await task);
 }
 
 std::string Who(const RpcCall& call) {
-  return call.caller().name.empty() ? "an operator" : Quote(call.caller().name);
+  return call.caller().serial == 0 ? "an operator" : Quote(call.caller().name);
 }
 
 }  // namespace
@@ -35,23 +38,34 @@ Result<std::shared_ptr<const View>> Api::Current() {
   return OnLoop<Result<std::shared_ptr<const View>>>([this] { return sidecar_.Current(); });
 }
 
+// Planning large rules takes seconds, for which the loop could renew no lease. So it happens here.
 Result<Plan> Api::Apply(const ApplyRequest& request, bool dry_run, const std::string& by) {
   const auto rules = std::make_shared<const Rules>(request.rules());
-  return OnLoop<Result<Plan>>(
-      [&] { return sidecar_.Apply(rules, request.restart(), dry_run, by); });
+  for (int attempt = 1;; ++attempt) {
+    ARK_ASSIGN(const auto view, Current());
+    ARK_ASSIGN(const Change change,
+               MakePlan(*view, rules, request.restart(), by, SystemClock().WallNow()));
+    if (dry_run || !change.plan.changes()) return change.plan;
+    const Status stored = OnLoop<Status>([&] { return sidecar_.Install(view, rules, change); });
+    if (stored) return change.plan;
+    if (!stored.Is(ErrorCode::kStale) || attempt == kAttemptsMax) return stored.error();
+  }
 }
 
-Result<Rollout> Api::Move(const ChangeRequest& request, const Sidecar::Step& step) {
-  const Sidecar::Step guarded = [&](const Service& service) -> Result<Rollout> {
-    if (request.generation() == 0 || request.generation() == service.rollout.generation()) {
-      return step(service);
+Result<Rollout> Api::Move(const ChangeRequest& request, const Step& step) {
+  for (int attempt = 1;; ++attempt) {
+    ARK_ASSIGN(const auto view, Current());
+    ARK_ASSIGN(const Service* service, view->Find(request.service()));
+    if (request.generation() != 0 && request.generation() != service->rollout.generation()) {
+      return Error(ErrorCode::kStale,
+                   fmt::format("the rollout of {} has just moved on; see 'ark gray status'",
+                               Quote(service->name())));
     }
-    return Error(ErrorCode::kStale,
-                 fmt::format("the rollout of {} has just moved on; see 'ark gray "
-                             "status'",
-                             Quote(service.name())));
-  };
-  return OnLoop<Result<Rollout>>([&] { return sidecar_.Move(request.service(), guarded); });
+    ARK_ASSIGN(Rollout next, step(*service));
+    const Status stored = OnLoop<Status>([&] { return sidecar_.Update(*service, next); });
+    if (stored) return next;
+    if (!stored.Is(ErrorCode::kStale) || attempt == kAttemptsMax) return stored.error();
+  }
 }
 
 void Api::Leave() {

@@ -21,10 +21,13 @@ class Api {
   void Leave();
 
  private:
+  // The next record of a service's rollout.
+  using Step = std::function<Result<Rollout>(const Service&)>;
+
   template <typename T>
   T OnLoop(std::function<Task<T>()> start);
   Result<Plan> Apply(const ApplyRequest& request, bool dry_run, const std::string& by);
-  Result<Rollout> Move(const ChangeRequest& request, const Sidecar::Step& step);
+  Result<Rollout> Move(const ChangeRequest& request, const Step& step);
   Result<std::shared_ptr<const View>> Current();
 
   Mailbox& mailbox_;

@@ -5,10 +5,12 @@
 #include "base/daemon.h"
 #include "base/epoll_reactor.h"
 #include "base/flags/daemon_flags.h"
+#include "base/flags/etcd_flag.h"
 #include "base/flags/monitoring_flags.h"
 #include "base/log.h"
 #include "base/text/names.h"
 #include "base/text/quantities.h"
+#include "proto/control/daemon_security.h"
 #include "proto/control/etcd_store.h"
 #include "switch-ctl/daemon/api.h"
 #include "switch-ctl/daemon/metrics.h"
@@ -29,6 +31,8 @@ struct Flags {
   std::vector<std::string> etcd;
   std::string listen = "127.0.0.1:0";
   std::string xds_listen;
+  std::string ark_dir;
+  std::string data;
   Duration lease = 5s;
   std::string probe_dir = "/etc/ark/probes";
 
@@ -126,13 +130,16 @@ void AddSwitchFlags(CLI::App& app, Flags& flags) {
 }
 
 void AddFlags(CLI::App& app, Flags& flags) {
-  AddAddresses(app, "--etcd", flags.etcd, "etcd's client endpoints")->required();
+  AddEtcdAddresses(app, flags.etcd)->required();
   app.add_option("--name", flags.name, "Unique among the sidecars; by default the host's name")
       ->type_name("NAME")
       ->check(Checked([](const auto& text) { return CheckName(text, "sidecar"); }));
   AddAddress(app, "--listen", flags.listen, "Where 'ark gray' and xDS clients reach it");
   AddAddress(app, "--xds-listen", flags.xds_listen,
              "Also serve xDS here, on loopback, to clients without a certificate");
+  app.add_option("--dir", flags.ark_dir, "The folder with its credentials; by default $ARK_DIR")
+      ->type_name("FOLDER");
+  app.add_option("--data", flags.data, "The folder for its audit log")->type_name("FOLDER");
   AddParsed(app, "--lease", flags.lease, Between(2s, 600s),
             "How long it may be silent before others take over")
       ->type_name("DURATION")
@@ -168,6 +175,7 @@ Report IdentityOf(const Flags& flags) {
 [[noreturn]] void Serve(Flags flags) {
   if (flags.name.empty()) flags.name = ThisHostName();
   SidecarOptions options{IdentityOf(flags), flags.lease, flags.probe_dir};
+  OrFail(SecureDaemon(flags.ark_dir, Role::kSwitch, {}, flags.data));
   OrFail(StartMonitoring(flags.monitoring, "ark-switch", flags.name));
   const auto reactor = OrFail(EpollReactor::Create());
   Mailbox mailbox(*reactor);

@@ -8,6 +8,6 @@ ark_switch = executable(
   'probes.cc',
   'programmer.cc',
   'sidecar.cc',
-  dependencies: [daemon_dep, etcd_dep, flags_dep, switch_runtime_dep, xds_dep],
+  dependencies: [daemon_dep, daemon_security_dep, etcd_dep, flags_dep, switch_runtime_dep, xds_dep],
   install: true,
 )

@@ -66,7 +66,7 @@ void Programmer::Run() {
     // An etcd that has been lost and made anew must not empty a switch that carries traffic.
     if (situation->view->head.changes() == 0) {
       state_.report.set_ready(false);
-      switch_problem_ = "it is left alone until the first 'ark gray apply'";
+      switch_problem_ = "it has been given no rules yet";
       Tell(*situation);
       continue;
     }

@@ -16,8 +16,6 @@ namespace {
 // How long a change made through another sidecar takes to arrive.
 constexpr Duration kPollInterval = 250ms;
 constexpr Duration kPendingInterval = 50ms;
-// Of a command that keeps losing its compare-and-swap.
-constexpr int kAttemptsMax = 5;
 
 }  // namespace
 
@@ -239,12 +237,11 @@ Task<> Sidecar::Conduct(std::string name, Duty& duty) {
 
 Task<> Sidecar::Decree(Service service, Rollout next) {
   if (!decreeing_.insert(service.name()).second) co_return;
-  const Status stored = co_await store_.Update(service, next);
+  const Status stored = co_await Update(service, next);
   decreeing_.erase(service.name());
   if (!stored) co_return;
   Log(next.phase() == Rollout::ROLLED_BACK ? LogLevel::kWarning : LogLevel::kInfo,
       "service '{}': {}", service.name(), next.history().rbegin()->text());
-  Hurry();
 }
 
 Task<Result<std::shared_ptr<const View>>> Sidecar::Current() {
@@ -252,30 +249,17 @@ Task<Result<std::shared_ptr<const View>>> Sidecar::Current() {
   co_return situation_->view;
 }
 
-Task<Result<Plan>> Sidecar::Apply(std::shared_ptr<const Rules> rules, bool restart, bool dry_run,
-                                  std::string by) {
-  for (int attempt = 1;; ++attempt) {
-    ARK_CO_ASSIGN(const auto view, co_await Current());
-    ARK_CO_ASSIGN(const Change change,
-                  MakePlan(*view, rules, restart, by, reactor_.clock().WallNow()));
-    if (dry_run || !change.plan.changes()) co_return change.plan;
-    const Status stored = co_await store_.Install(view, rules, change);
-    Hurry();
-    if (stored) co_return change.plan;
-    if (!stored.Is(ErrorCode::kStale) || attempt == kAttemptsMax) co_return stored.error();
-  }
+Task<Status> Sidecar::Install(std::shared_ptr<const View> view, std::shared_ptr<const Rules> rules,
+                              Change change) {
+  Status stored = co_await store_.Install(view, rules, change);
+  Hurry();
+  co_return stored;
 }
 
-Task<Result<Rollout>> Sidecar::Move(std::string service, Step step) {
-  for (int attempt = 1;; ++attempt) {
-    ARK_CO_ASSIGN(const auto view, co_await Current());
-    ARK_CO_ASSIGN(const Service* found, view->Find(service));
-    ARK_CO_ASSIGN(const Rollout next, step(*found));
-    const Status stored = co_await store_.Update(*found, next);
-    Hurry();
-    if (stored) co_return next;
-    if (!stored.Is(ErrorCode::kStale) || attempt == kAttemptsMax) co_return stored.error();
-  }
+Task<Status> Sidecar::Update(Service service, Rollout next) {
+  Status stored = co_await store_.Update(service, next);
+  Hurry();
+  co_return stored;
 }
 
 Task<Result<Rollout>> Sidecar::Remove(std::string service) {

@@ -32,18 +32,16 @@ struct SidecarOptions {
 
 class Sidecar {
  public:
-  // The next record of a service's rollout.
-  using Step = std::function<Result<Rollout>(const Service&)>;
-
   Sidecar(Reactor& reactor, KeyValueStore& etcd, SidecarOptions options);
 
   void Hear(const SwitchState& state);
 
   // Read from etcd after the call.
   Task<Result<std::shared_ptr<const View>>> Current();
-  Task<Result<Plan>> Apply(std::shared_ptr<const Rules> rules, bool restart, bool dry_run,
-                           std::string by);
-  Task<Result<Rollout>> Move(std::string service, Step step);
+  // As the Store's, and then it acts on the change at once.
+  Task<Status> Install(std::shared_ptr<const View> view, std::shared_ptr<const Rules> rules,
+                       Change change);
+  Task<Status> Update(Service service, Rollout next);
   Task<Result<Rollout>> Remove(std::string service);
   // Withdraws its report, so that the others need not wait for its lease.
   Task<Status> Leave();

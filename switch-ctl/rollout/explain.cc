@@ -101,14 +101,14 @@ class Explainer {
     const Rule* rule = nullptr;
     for (const Rule& each : subjects) rule = rule != nullptr ? rule : selection_.Covering(each);
     if (rule != nullptr) {
-      verdict.set_why(Cite(Describe(*rule), rule->line()));
+      verdict.set_why("it is selected by " + Cite(Describe(*rule), rule->line()));
     } else if (widest_ == nullptr) {
       verdict.set_version("stable");
       verdict.set_why(service_.rollout.phase() == Rollout::ROLLED_BACK
                           ? "the rollout was rolled back"
                           : "no rule in force selects it");
     } else if (widest_->everyone() || widest_->basis_points() == kBasisPointsAll) {
-      verdict.set_why(Cite("everyone", widest_->line()));
+      verdict.set_why(Cite("the stage selects everyone", widest_->line()));
     } else {
       const std::string share = Cite(FormatPercent(widest_->basis_points()), widest_->line());
       const bool inside = slot && *slot < SlotsOf(widest_->basis_points());

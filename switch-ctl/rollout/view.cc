@@ -113,7 +113,7 @@ bool ShouldAnnounce(const View& view, const Service& service, const Report& side
     return !drained || !Announces(view, service, next->switch_name());
   }
   if (next == nullptr || next->switch_name() != sidecar.switch_name()) return false;
-  return drained || (ReportOn(&sidecar, service.name()).announced() &&
+  return drained || (Announces(view, service, next->switch_name()) &&
                      std::ranges::none_of(rules.switches(), [&](const std::string& name) {
                        return Announces(view, service, name);
                      }));

@@ -132,6 +132,7 @@ class Sidecar(Daemon):
         self.address = f"unix:{site.dir}/{name}.sock"
         self._host = host
         words = [ARK_SWITCH, "--name", name, "--etcd", site.etcd_address, "--listen", self.address,
+                 "--dir", site.env["ARK_DIR"], "--data", site.dir,
                  "--probe-dir", site.dir / "probes", "--metrics-listen", "127.0.0.1:0",
                  "--metrics-target-file", site.dir / f"{name}.metrics", *flags]
         super().__init__(site.dir, name, words, host, "listening on")
@@ -147,14 +148,22 @@ class Sidecar(Daemon):
 
 
 class Site(Cluster):
-    """An etcd and its sidecars. ark(), json() and fails() reach the sidecars that run."""
+    """An etcd and its sidecars. ark(), json() and fails() reach the sidecars that run.
 
-    def __init__(self):
+    With a `cluster`, they have its credentials.
+    """
+
+    def __init__(self, cluster=None):
         super().__init__(tempfile.mkdtemp(prefix="ark-test-"))
+        if cluster:
+            self.env["ARK_DIR"] = str(cluster.dir)
+            own = cluster.dir / "credentials/switch/credential.pem"
+            own.parent.mkdir(exist_ok=True)
+            cluster.ark("credential", "issue", "sidecar", "--role", "switch", "--output", own)
         for folder in ("logs", "probes"):
             (self.dir / folder).mkdir()
         self.etcd_address = f"unix:{self.dir}/etcd.sock:0"
-        self.sidecars, self._birds = [], []
+        self.sidecars, self._others = [], []
         self.etcd = Etcd(self.dir)
 
     def etcdctl(self, *words, **options):
@@ -162,8 +171,12 @@ class Site(Cluster):
                    **options).stdout
 
     def add_bird(self, host, *peers):
-        self._birds.append(Bird(self.dir, host, peers))
-        return self._birds[-1]
+        self._others.append(Bird(self.dir, host, peers))
+        return self._others[-1]
+
+    def add_daemon(self, name, *words):
+        self._others.append(Daemon(self.dir, name, words, ready="listening on"))
+        return self._others[-1]
 
     def add_sidecar(self, name, *flags, switch=None, switch_name="tor1", neighbours=(), bird=None):
         """With a fabric's `switch`, it runs on that CPU, and has a route to each of `neighbours`.
@@ -218,7 +231,7 @@ class Site(Cluster):
 
     def close(self):
         self.end_children()
-        for daemon in (*self.sidecars, *self._birds, self.etcd):
+        for daemon in (*self.sidecars, *self._others, self.etcd):
             daemon.stop()
         # pytest shows this if the test has failed.
         self.etcd.log_path.unlink()

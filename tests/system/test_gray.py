@@ -68,7 +68,7 @@ def test_a_rollout_widens_stage_by_stage_and_explain_agrees_with_the_switch(rack
         "gray"] * 2
     assert site.gray("promote", "--wait")["stage"] == "2"
     assert rack.gray_tenants() == [3, 4]
-    assert re.search(r"tenant 4 goes to gray: account 'acme' \(.*rules.toml:\d+\)",
+    assert re.search(r"tenant 4 goes to gray: .* by account 'acme' \(.*rules.toml:\d+\)",
                      site.ark("gray", "explain", "--account", "acme").stdout)
 
     assert site.gray("promote", "--wait")["stage"] == "half"

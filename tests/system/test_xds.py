@@ -10,8 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from harness import PATIENCE, wait_until
-from sidecars import BRISK, Site
+from callers import Caller
+from harness import BUILD_DIR, PATIENCE, run, wait_until
+from multihost.network import Network
+from sidecars import ARK_SWITCH, BRISK, Site
 
 # In a process of its own, because gRPC reads its bootstrap once. It keeps one channel throughout.
 CLIENT = """
@@ -151,3 +153,61 @@ def test_large_rules_replace_each_other_in_etcd_and_a_newer_format_is_refused(sh
     site.etcdctl("put", "/ark/gray/live/rollouts/shop", input="ARKG\2\0\0\0")
     site.fails("gray", "status", saying="has format 2, and this ark-switch reads format 1")
     assert shop.version(account("zeta")) == "gray"
+
+
+def test_ark_tries_a_new_manager_on_one_account_and_only_administrators_change_rules(cluster):
+    leader, = json.loads((cluster.dir / "cluster.json").read_text())["managers"]
+    reader = cluster.dir / "reader.pem"
+    cluster.ark("credential", "issue", "rita", "--role", "read-only", "--output", reader)
+    with Site(cluster) as site:
+        sidecar = site.add_sidecar("a")
+        (site.dir / "front").mkdir()
+        front = site.add_daemon("front", BUILD_DIR / "manager/ark-manager", "--front", leader,
+                                "--dir", cluster.dir, "--data", site.dir / "front")
+        address = front.await_log(r"listening on (\S+)")[1]
+        rules = {"service": "manager", "health": BRISK, "probing": BRISK, "stable": {"api": leader},
+                 "gray": {"api": address}, "stage": {"accounts": ["qa"]}}
+
+        def as_(account, **more):
+            return {"env": site.env | {"ARK_XDS": "manager", "ARK_ACCOUNT": account, **more}}
+
+        site.fails("ls", saying="ARK_XDS .* there is no service.* Unset it", **as_("qa"))
+        site.apply(rules)
+        for name in ("qa", "prod"):
+            site.ark("create", f"of-{name}", "1M", **as_(name))
+            site.fails("rm", f"of-{name}", "--yes", saying="permission denied: 'rita'",
+                       **as_(name, ARK_CREDENTIAL=str(reader)))
+            site.ark("rm", f"of-{name}", "--yes", **as_(name))
+        assert "of-qa" in front.log() and "of-prod" not in front.log()
+        assert site.json("credential", "ls", **as_("qa"))
+
+        as_reader = {"env": site.env | {"ARK_CREDENTIAL": str(reader)}}
+        for words in (["apply", site.write(rules)], ["promote"], ["rollback"], ["rm", "manager"]):
+            site.fails("gray", *words, "--yes", saying="permission denied: 'rita'", **as_reader)
+        assert site.gray("status", **as_reader)["services"][0]["state"] == "passed"
+        acts = [(each["daemon"], each["outcome"], each["act"])
+                for each in site.json("audit", "--also", address)]
+        assert (address, "done", "remove volume 'of-qa'") in acts
+        assert [outcome for daemon, outcome, _ in acts if daemon == sidecar.address] == [
+            "done", *["refused"] * 4]
+        discover = "/envoy.service.discovery.v3.AggregatedDiscoveryService/StreamAggregatedResources"
+        for plain in (False, True):
+            with Caller(cluster, sidecar.address, plain=plain) as stranger:
+                with pytest.raises(grpc.RpcError, match="UNAVAILABLE"):
+                    list(stranger.channel.stream_stream(discover)(iter([b""]), timeout=PATIENCE))
+
+        front.stop()
+        site.await_service(state="rolled-back")
+        assert site.json("ls", **as_("qa")) == []
+
+
+def test_no_listener_is_open_to_strangers_off_loopback(tmp_path):
+    network = Network()
+    try:
+        host = network.add_host("host")
+        for flag, saying in {"--listen": "no credentials", "--xds-listen": "on loopback"}.items():
+            done = run(*host.command(ARK_SWITCH, "--etcd", f"unix:{tmp_path}/none", "--dir",
+                                     tmp_path, flag, f"{host.address}:7410"), check=False)
+            assert done.returncode == 1 and saying in done.stderr, done
+    finally:
+        network.close()

@@ -33,7 +33,7 @@ class StoreHost {
   }
   void Kill() { daemon_.reset(); }
   Store& store() { return *daemon_.value().store; }
-  std::string address() const { return fmt::format("store-{}", host_); }
+  std::string address() const { return fmt::format("127.0.0.{}:1", host_); }
 
   const std::shared_ptr<MemoryFolder> folder = std::make_shared<MemoryFolder>();
 

@@ -13,6 +13,7 @@
 
 #include "base/fd.h"
 #include "base/send_gatherer.h"
+#include "base/socket_address.h"
 #include "base/units.h"
 
 namespace ark {
@@ -221,6 +222,13 @@ class TcpListener final : public Listener {
 };
 
 }  // namespace
+
+Result<sockaddr_storage> ParseSocketAddress(const std::string& address) {
+  ARK_ASSIGN(const Endpoint endpoint, Parse(address));
+  sockaddr_storage parsed{};
+  std::memcpy(&parsed, endpoint->ai_addr, endpoint->ai_addrlen);
+  return parsed;
+}
 
 Result<Fd> DialTcp(const std::string& address) { return Dial(address); }
 

@@ -11,6 +11,7 @@
 #include <cstring>
 
 #include "base/log.h"
+#include "base/socket_address.h"
 #include "rdma/stream.h"
 
 namespace ark::rdma {
@@ -19,22 +20,6 @@ namespace {
 // Each pins a little over 1 MiB. Callers beyond these are told so, and fall back.
 constexpr long kAcceptedMax = 1024;  // NOLINT(google-runtime-int): as use_count().
 constexpr int kBacklog = 128;
-
-Result<sockaddr_storage> Parse(const std::string& address) {
-  const std::size_t colon = address.rfind(':');
-  std::string host = address.substr(0, colon);
-  if (host.size() >= 2 && host.front() == '[') host = host.substr(1, host.size() - 2);
-  const addrinfo hints{.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  if (colon == std::string::npos ||
-      getaddrinfo(host.c_str(), address.c_str() + colon + 1, &hints, &found) != 0) {
-    return Error(ErrorCode::kInvalid, "'" + address + "' is not a numeric HOST:PORT address");
-  }
-  sockaddr_storage parsed{};
-  std::memcpy(&parsed, found->ai_addr, found->ai_addrlen);
-  freeaddrinfo(found);
-  return parsed;
-}
 
 // Its first of `family`, as the HOST of an address. With AF_UNSPEC, IPv4 is preferred.
 Result<std::string> AddressOf(const std::string& interface, int family) {
@@ -73,7 +58,7 @@ class RdmaListener final : public Listener, private Events::Handler {
       : events_(std::move(events)), on_accept_(std::move(on_accept)) {}
 
   Status Bind(const std::string& host, const std::string& port) {
-    ARK_ASSIGN(sockaddr_storage local, Parse(host + port));
+    ARK_ASSIGN(sockaddr_storage local, ParseSocketAddress(host + port));
     ARK_ASSIGN(id_, events_->NewId(*this));
     const bool bound = Lib().bind_addr(id_.get(), reinterpret_cast<sockaddr*>(&local)) == 0;
     if (bound ? id_->verbs == nullptr : errno == ENODEV) {
@@ -142,9 +127,9 @@ class RdmaNetwork final : public Network {
 
   Result<std::unique_ptr<Stream>> TryConnect(const std::string& address) {
     if (address.empty()) return Error(ErrorCode::kUnavailable, "the server offers no RDMA");
-    ARK_ASSIGN(const sockaddr_storage remote, Parse(address));
+    ARK_ASSIGN(const sockaddr_storage remote, ParseSocketAddress(address));
     ARK_ASSIGN(const std::string host, AddressOf(interface_, remote.ss_family));
-    ARK_ASSIGN(const sockaddr_storage local, Parse(host + ":0"));
+    ARK_ASSIGN(const sockaddr_storage local, ParseSocketAddress(host + ":0"));
     ARK_TRY(OpenEvents());
     return ConnectStream(events_, local, remote);
   }

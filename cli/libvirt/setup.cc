@@ -106,6 +106,7 @@ Status InstallAppArmor(const std::string& ark_dir, const std::string& program,
       {AppArmorWord(emulator) + " rmix", AppArmorWord(folder, "/*.so") + " mr",
        AppArmorWord(folder.parent_path(), "/**libark.so*") + " mr",
        AppArmorWord(ark_dir + "/") + " r", AppArmorWord(ark_dir, "/{agent,nbd}.sock") + " rw",
+       AppArmorWord(ark_dir, "/rdma.conf") + " r",
        AppArmorWord(ark_dir, "/vhost-user/*.sock") + " rw",
        AppArmorWord(ark_dir, "/agent/writers/*") + " rk"}));
   return InstallRules("usr.sbin.libvirtd", "ark-libvirtd",

@@ -44,6 +44,12 @@ Result<Endpoint> ParseEndpoint(const std::string& address) {
   return endpoint;
 }
 
+// Empty if there is none. Under systemd the managers are listed, and only the variable names it.
+std::string HostFolder(const ChunkOptions& options) {
+  const char* variable = secure_getenv("ARK_DIR");
+  return options.ark_dir.empty() && variable != nullptr ? variable : options.ark_dir;
+}
+
 class ChunkDaemon {
  public:
   explicit ChunkDaemon(const ChunkOptions& options)
@@ -177,7 +183,7 @@ class ChunkDaemon {
     for (std::uint32_t i = 0; i < label.threads; ++i) {
       ServerThread::Options share{
           .share = label.Share(i), .format = label.formatted == 0, .spin = options_.spin};
-      share.ark_dir = options_.ark_dir;
+      share.ark_dir = HostFolder(options_);
       if (!options_.cpus.empty()) share.cpu = options_.cpus[i % options_.cpus.size()];
       if (options_.memory_bytes != 0) {
         share.memory = PlanMemory(options_.memory_bytes, label.threads, label.share_bytes);

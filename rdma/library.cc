@@ -46,8 +46,8 @@ Result<Library> Load() {
 }
 
 const Result<Library>& Loaded() {
-  static const Result<Library> kLoaded = Load();
-  return kLoaded;
+  static const Result<Library> loaded = Load();
+  return loaded;
 }
 
 }  // namespace

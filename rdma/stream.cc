@@ -185,7 +185,9 @@ class RdmaStream final : public Stream, private Events::Handler {
   }
 
   void Complete(const ibv_wc& completion) {
-    if (completion.status != IBV_WC_SUCCESS) {
+    if (completion.status == IBV_WC_WR_FLUSH_ERR) {
+      Fail(Broken("the link failed"));
+    } else if (completion.status != IBV_WC_SUCCESS) {
       Fail(Broken(fmt::format("the link failed ({})", Lib().wc_status_str(completion.status))));
     } else if (completion.wr_id == QueuePair::kSentData) {
       --slots_sending_;

@@ -1,37 +1,27 @@
 """The limits of docs/limits.md that take real daemons to show, and what a new volume can read."""
 
 import contextlib
-import socket
-import struct
 
-from harness import KIB, MIB, PATIENCE, assert_same_bytes, wait_until
+from harness import KIB, MIB, assert_same_bytes, wait_until
 from probes import status_of
-from test_volumes import frame
-
-
-def first_server(cluster):
-    """The hello and the address of the first chunk server in the agent's map."""
-    with socket.socket(socket.AF_UNIX) as agent, agent.makefile("rb") as stream:
-        agent.settimeout(PATIENCE)
-        agent.connect(str(cluster.dir / "agent.sock"))
-        agent.sendall(struct.pack("<4sHBBIIHH", b"ARKA", 1, 4, 0, 1, 0, 0, 0))
-        cluster_map = stream.read(struct.unpack("<12xI4x", stream.read(20))[0])
-    cluster_id, server, length = struct.unpack_from("<8xQ12xI9xI", cluster_map)
-    host, port = cluster_map[45:45 + length].decode().split(":")
-    return frame(1, struct.pack("<QIHHQ", cluster_id, server, 1, 1, 1)), (host, int(port))
+from wire import WRITE, Connection, chunk_servers, frame, ticket_for
 
 
 def test_callers_that_stop_inside_large_writes_take_bounded_memory_and_stall_no_guest(make_cluster):
     cluster = make_cluster()
     cluster.up("--chunk-servers", "1", "--stores", "0", "--device-size", "64M")
     name, pid = cluster.create("16M"), cluster.daemon("chunk-1")["pid"]
-    hello, address = first_server(cluster)
+    identity, servers = chunk_servers(cluster)
+    (server, address), = servers.items()
+    ticket = ticket_for(cluster)
     # 400 MiB in all, were each one taken in.
-    unfinished = hello + frame(10, lengths=(0, MIB), length=MIB) + bytes(MIB - 512)
+    unfinished = frame(WRITE, lengths=(0, MIB), length=MIB) + bytes(MIB - 512)
     with contextlib.ExitStack() as stack:
         callers = {}
         for _ in range(400):
-            caller = stack.enter_context(socket.create_connection(address, PATIENCE))
+            connection = stack.enter_context(Connection(address, ticket))
+            assert connection.greet(identity, server)[0] == 0
+            caller = connection.socket
             caller.setblocking(False)
             callers[caller] = memoryview(unfinished)
 

@@ -39,4 +39,4 @@ def guest(_with_cluster, request):
     failures = request.session.testsfailed
     yield _with_cluster
     if request.session.testsfailed > failures:
-        print(_with_cluster.attempt("tail -n 15 ark/logs/*.log ark-ublk/*.log; dmesg | tail")[1])
+        print(_with_cluster.attempt("tail -n 15 ark/logs/* ark-ublk/*; dmesg | tail")[1])

@@ -4,6 +4,9 @@ parts = ['nvme']
 if has_ublk
   parts += 'ublk'
 endif
+if has_rdma
+  parts += 'rdma'
+endif
 test_files = []
 foreach part : parts
   test_files += 'test_' + part + '.py'

@@ -17,6 +17,7 @@ from test_catch_up import (  # noqa: F401
     test_host_lost_and_the_guest_never_starts_again,
     test_qemu_killed_with_records_unsent,
 )
+from test_guest import test_writing_guest_migrates_live_with_its_history_unbroken  # noqa: F401
 from test_model import test_the_disk_and_its_past_match_a_model_byte_for_byte  # noqa: F401
 from test_qemu import (  # noqa: F401
     test_block_status_shows_zeroes_and_discards_as_holes,

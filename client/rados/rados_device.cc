@@ -17,7 +17,7 @@ constexpr std::uint64_t kReadBytesMax = kMiB;
 constexpr std::uint64_t kBlindZeroShardsMax = 32;
 // How many records are read at once, and by one block status.
 constexpr std::size_t kRecordsMax = 64;
-constexpr Duration kRetireLimit = 1s;
+constexpr Duration kRetireLimit = 5s;
 
 class RadosDevice final : public BlockDevice {
  public:

@@ -5,8 +5,6 @@
 #include <algorithm>
 #include <cerrno>
 
-#include "base/codec.h"
-
 namespace ark::ceph {
 namespace {
 
@@ -27,7 +25,7 @@ void Transaction::Set(const char* attribute, std::string_view value) {
 }
 
 void Transaction::Write(std::uint64_t offset, Bytes data) {
-  Rados().write_op_write(op(), AsText(data).data(), data.size(), offset);
+  Rados().write_op_write(op(), reinterpret_cast<const char*>(data.data()), data.size(), offset);
 }
 
 void Transaction::Zero(ByteRange range) { Rados().write_op_zero(op(), range.offset, range.length); }

@@ -8,7 +8,9 @@ namespace {
 
 class ChunkRig final : public Rig {
  public:
-  VolumeId NewVolume() override { return Await(cluster_.control.CreateVolume(kVolumeBytesMax)).value(); }
+  VolumeId NewVolume() override {
+    return Await(cluster_.control.CreateVolume(kVolumeBytesMax)).value();
+  }
   WriterEpoch NextEpoch(VolumeId volume) override {
     return Await(cluster_.control.AcquireWriter(volume)).value();
   }

@@ -24,7 +24,7 @@ def _free_port():
 
 
 class Ceph:
-    """Its pool is "rbd". `config` is a host's ceph.conf, which leads only to the key of client.ark."""
+    """Its pool is "rbd". `config` is a host's ceph.conf, with only the key of client.ark."""
 
     def __init__(self, folder):
         self.dir = folder / "ceph"

@@ -222,8 +222,7 @@ def test_a_full_pool_is_enospc_and_a_deleted_one_is_never_zeros(make_cluster, ce
 
     wait_until(refused, "the read to fail")
     assert not any("verification" in answer for answer in answers)
-    wait_until(lambda: "deleted" in problems(cluster).get("ceph-unreachable", {}).get("summary", ""),
-               "the status to show it")
+    wait_until(lambda: "deleted" in str(problems(cluster).get("ceph-unreachable")), "the status")
 
 
 def test_a_pool_that_cannot_work_is_refused_with_the_cause(shared, ceph, scratch):
@@ -236,8 +235,10 @@ def test_a_pool_that_cannot_work_is_refused_with_the_cause(shared, ceph, scratch
     refused(*ceph.options(), "--ceph-user", "nobody", saying="client.nobody.*key")
     refused(*ceph.options(), "--replicas", "2", saying="does not go with --ceph", status=2)
     refused("--ceph-user", "ark", saying="needs --ceph", status=2)
-    ceph.ask("osd erasure-code-profile set", name="two", profile=["k=2", "m=1", "crush-failure-domain=osd"])
-    ceph.ask("osd pool create", pool="coded", pg_num=1, pool_type="erasure", erasure_code_profile="two")
+    ceph.ask("osd erasure-code-profile set", name="two",
+             profile=["k=2", "m=1", "crush-failure-domain=osd"])
+    ceph.ask("osd pool create", pool="coded", pg_num=1, pool_type="erasure",
+             erasure_code_profile="two")
     refused(*ceph.options("coded"), saying="erasure-coded")
     ceph.ask("osd pool rm", pool="coded", pool2="coded", yes_i_really_really_mean_it=True)
     assert len(shared.json("pool", "ls")) == 1

@@ -74,7 +74,8 @@ void EtcdStore::Inspect(v1::Inspection& inspection) const {
   std::vector<std::jthread> askers;
   for (std::size_t i = 0; i < channels_.size(); ++i) {
     v1::EtcdEndpoint& endpoint = *inspection.add_etcd();
-    endpoint.set_address(addresses_[i]);
+    const std::string& given = addresses_[i];
+    endpoint.set_address(given.substr(given.starts_with(kTlsScheme) ? kTlsScheme.size() : 0));
     askers.emplace_back(InspectEndpoint, std::ref(*channels_[i]), std::ref(endpoint));
   }
 }

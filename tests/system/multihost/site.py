@@ -137,7 +137,7 @@ class Site:
                 f"--{side}trusted-ca-file={authority}", f"--{side}client-cert-auth")]
             made.append(Daemon(
                 self, name, host, "etcd", "--name", host.name, "--data-dir", self.folder / name,
-                "--initial-cluster", members, *tls,
+                "--initial-cluster", members, "--enable-grpc-gateway=false", *tls,
                 f"--client-crl-file={own}", "--client-cert-allowed-hostname=etcd-client.ark",
                 f"--peer-crl-file={own}", "--peer-cert-allowed-hostname=etcd.role.ark",
                 "--listen-peer-urls", f"https://{host.address}:2380",

@@ -95,7 +95,7 @@ def test_every_method_admits_its_roles_and_no_other(own):
                         assert "does not exist" not in failure and "UNAVAILABLE" not in failure
 
 
-def test_a_reader_sees_and_changes_nothing(own):
+def test_a_reader_sees_the_cluster_and_changes_nothing(own):
     name, reader = own.create("8M"), acting_as(own, own.files["read-only"])
     own.qemu_io(name, "write 0 4k")
     own.ark("snapshot", "create", f"{name}@kept")

@@ -237,7 +237,9 @@ TEST(Retention, CallingAVolumeRemovedDoesNotUnlockWhatIsWrittenAfterwards) {
   rig.Restart(0, /*cut_power=*/true);
   rig.Idle(10s);
   EXPECT_TRUE(rig.Matches(rig.Resolve(), rig.disk));
-  rig.Idle(15s);
+  rig.clock.Advance(15s);
+  rig.store().Tick();
+  while (rig.store().MergeStep()) continue;
   EXPECT_TRUE(FailsWith(rig.Resolve(), ErrorCode::kNotFound));
 }
 

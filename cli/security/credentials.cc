@@ -113,7 +113,7 @@ Status Issue(Invocation& call) {
 
 Status Refresh(Invocation& call) {
   ARK_TRY(UseCredentialFile(call.ark_dir(), call.Text("FILE")));
-  const std::vector<std::string> managers = call.All("--manager");
+  const std::vector<std::string>& managers = call.All("--manager");
   if (call.Has("--follow")) {
     SetLogSink([](LogLevel level, std::string_view message) {
       if (level != LogLevel::kDebug) Note(message);

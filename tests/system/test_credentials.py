@@ -116,7 +116,7 @@ def test_a_token_works_once_and_not_for_long(cluster, make_cluster):
     first.ark("ls")
     first.fails("up", saying="did not make")
     second.fails(*join, input=token, saying="has been used")
-    cluster.ark("credential", "revoke", "withdrawn", "--yes")
+    cluster.ark("credential", "revoke", "withdrawn", "--yes", "--timeout", 1)
     second.fails(*join, input=withdrawn, saying="revoked")
     outlive(brief["expires"])
     second.fails(*join, input=brief["token"], saying="token has expired")

@@ -25,9 +25,10 @@ constexpr std::size_t kExternalBytesMax = 1024;
 constexpr std::size_t kRegistrationBytesMax = 16 * kKiB;
 constexpr Duration kSettingMax = 3650 * 86400s;
 
+// kFenced lets `ark-chunk --force` erase the device, so it is for a verdict on the device alone.
 Status CheckOffer(const v1::RegisterDeviceRequest& request, const Records& records) {
   if (request.cluster() != 0 && request.cluster() != records.head.cluster()) {
-    return Error(ErrorCode::kDenied,
+    return Error(ErrorCode::kFenced,
                  fmt::format("device {} belongs to cluster {:016x}, but this is cluster {:016x}",
                              Quote(request.path()), request.cluster(), records.head.cluster()));
   }
@@ -69,7 +70,7 @@ Result<v1::DeviceRecord> FindOrAddDevice(const v1::RegisterDeviceRequest& reques
   for (const auto& [id, device] : records.devices) {
     if (device.uuid() != request.uuid()) continue;
     if (device.removed()) {
-      return Error(ErrorCode::kDenied,
+      return Error(ErrorCode::kFenced,
                    fmt::format("device {} was removed from the cluster; wipe it to add it again",
                                Quote(request.path())));
     }
@@ -81,7 +82,7 @@ Result<v1::DeviceRecord> FindOrAddDevice(const v1::RegisterDeviceRequest& reques
     return device;
   }
   if (request.cluster() != 0) {
-    return Error(ErrorCode::kDenied,
+    return Error(ErrorCode::kFenced,
                  fmt::format("the cluster has no record of device {}; is etcd from an old backup?",
                              Quote(request.path())));
   }

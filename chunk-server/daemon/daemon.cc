@@ -73,8 +73,7 @@ class ChunkDaemon {
 
     Status joined = Join(*device_);
     // Never otherwise, so that --force does no harm if it is left on the command line.
-    if (options_.device.force &&
-        (joined.Is(ErrorCode::kCorrupt) || joined.Is(ErrorCode::kDenied))) {
+    if (options_.device.force && (joined.Is(ErrorCode::kCorrupt) || disowned_)) {
       Log(LogLevel::kWarning, "erasing the device, because {}", joined.error().message());
       threads_.clear();
       joined = device_->Erase(device_->label().threads);
@@ -213,9 +212,10 @@ class ChunkDaemon {
     for (Duration pause = kRegisterRetryIntervalMin;;
          pause = std::min(2 * pause, kRegisterRetryIntervalMax)) {
       auto response = manager_.Call(manager_rpc::kRegisterDevice, request);
-      disowned_ = response.Is(ErrorCode::kDenied);
-      if (response || disowned_ || response.Is(ErrorCode::kInvalid) ||
-          response.Is(ErrorCode::kUnsupported)) {
+      // Not kDenied: that the host's credential is refused says nothing about the data.
+      disowned_ = response.Is(ErrorCode::kFenced);
+      if (response || disowned_ || response.Is(ErrorCode::kDenied) ||
+          response.Is(ErrorCode::kInvalid) || response.Is(ErrorCode::kUnsupported)) {
         return response;
       }
       if (pause == kRegisterRetryIntervalMin) {

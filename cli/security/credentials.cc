@@ -140,7 +140,8 @@ Result<Names> AwaitDaemons(ManagerClient& manager, std::uint64_t revision, Durat
     ARK_ASSIGN(const apb::Registry registry, manager.Call(access_rpc::kList, {}));
     Names behind;
     for (const apb::Record& record : registry.records()) {
-      if (Overlap(RoleOf(record), kDaemons) && StateOf(record) == "valid" &&
+      const bool unused = RoleOf(record) == Role::kStorage && record.revision() == 0;
+      if (Overlap(RoleOf(record), kDaemons) && !unused && StateOf(record) == "valid" &&
           (record.revision() < revision || record.expires_ns() <= record.stale_through_ns())) {
         behind.insert(fmt::format("{} ({})", record.name(), FolderOf(RoleOf(record))));
       }

@@ -282,7 +282,10 @@ Result<apb::Issued> Authority::Join(const apb::JoinRequest& request, RpcCall& ca
       record = records_[token.children(i)].record;
     } else {
       token.add_children(record.serial());
-      record.set_revision(standing_.revision());
+      // A node may never get a device or a store. Zero says that nobody need wait for one.
+      if (record.role() != static_cast<std::uint32_t>(Role::kStorage)) {
+        record.set_revision(standing_.revision());
+      }
     }
     if (record.revoked()) return Revoked(caller);
     ARK_TRY(Certify(record, request.public_keys(i), answer));

@@ -8,6 +8,7 @@
 #include <fstream>
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "base/clock.h"
 #include "base/fd.h"
@@ -25,16 +26,29 @@ constexpr off_t kRefusalsBytesMax = 1 << 20;
 constexpr std::size_t kTextBytesMax = 2000;
 constexpr std::size_t kEntriesPerReplyMax = 10'000;
 constexpr Duration kRefusalLogInterval = 1s;
+// A daemon that is shut out asks again and again, and must not push the others out of the log.
+constexpr Duration kRepeatWindow = 60s;
+constexpr std::size_t kRepeatsRememberedMax = 4096;
 
 struct AuditLog {
   std::mutex mutex;
   std::string folder;
   BootTime next_refusal_log{};
+  BootTime window_end{};
+  std::set<std::string> refused_in_window;
 };
 
 AuditLog& TheLog() {
   static AuditLog& log = *new AuditLog();
   return log;
+}
+
+bool IsRepeat(AuditLog& log, const apb::AuditEntry& refusal, BootTime now) {
+  if (now >= log.window_end || log.refused_in_window.size() >= kRepeatsRememberedMax) {
+    log.refused_in_window.clear();
+    log.window_end = now + kRepeatWindow;
+  }
+  return !log.refused_in_window.insert(refusal.serial() + refusal.act().substr(0, 200)).second;
 }
 
 std::string Quoted(const std::string& text) { return Json(text.substr(0, kTextBytesMax)).Dump(); }
@@ -89,6 +103,7 @@ void WriteAudit(const apb::AuditEntry& entry) {
   AuditLog& log = TheLog();
   const std::scoped_lock lock(log.mutex);
   const BootTime now = SystemClock().Now();
+  if (refusal && IsRepeat(log, entry, now)) return;
   const bool aloud = !refusal || now >= log.next_refusal_log;
   if (aloud) Log(LogLevel::kInfo, "audit: {}", line);
   if (aloud && refusal) log.next_refusal_log = now + kRefusalLogInterval;

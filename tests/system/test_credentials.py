@@ -175,6 +175,27 @@ def test_a_node_renews_by_itself_and_returns_from_revocation_by_a_new_token(clus
     node.qemu_io(volume, "read -P 1 0 1M")
 
 
+def test_a_node_without_a_disk_holds_up_no_rotation_and_a_revoked_one_loses_none(
+        cluster, make_cluster):
+    node = make_cluster()
+    node.join(cluster, "node", "--address", "127.0.0.1")
+    cluster.ark("credential", "rotate", "--data-key", "--timeout", 30)
+
+    device = node.dir / "disk"
+    node.ark("device", "add", device, "--size", "64M")
+    cluster.ark("wait")
+    node.ark("down")
+    cluster.fails("credential", "rotate", "--data-key", "--timeout", 1, saying=r"node \(storage\)")
+    cluster.ark("credential", "revoke", "node", "--yes", "--timeout", 1)
+    with device.open("rb") as file:
+        label = file.read(4096)
+    refused = run(BUILD_DIR / "chunk-server/daemon/ark-chunk", "--device", device, "--force",
+                  "--dir", node.dir, check=False).stderr
+    assert "revoked" in refused and "--force" not in refused and "erasing" not in refused
+    with device.open("rb") as file:
+        assert file.read(4096) == label
+
+
 def test_up_replaces_credentials_that_are_lost_or_have_expired(make_cluster, scratch):
     cluster = make_cluster()
     cluster.up(*SMALL)

@@ -150,17 +150,22 @@ def test_the_audit_log_names_who_destroyed_what_and_who_was_refused(own):
     name = own.create("8M")
     own.qemu_io(name, "write 0 4k")
     own.ark("snapshot", "create", f"{name}@old")
-    since = time.time()
     alice = acting_as(own, own.files["administrator"])
-    own.fails("rm", name, "--yes", saying="denied", **acting_as(own, own.files["read-only"]))
+    stubborn = own.dir / "stubborn.pem"
+    own.ark("credential", "issue", "stubborn", "--role", "read-only", "--output", stubborn)
+    since = time.time()
+    for _ in range(5):
+        own.fails("rm", name, "--yes", saying="denied", **acting_as(own, stubborn))
     own.ark("snapshot", "rm", f"{name}@old", "--yes", **alice)
     own.ark("rm", name, "--yes", **alice)
     own.kill("manager", "store")
     own.up()
     entries = [(each["daemon"], each["caller"], each["outcome"], each["act"])
                for each in own.json("audit", "--since", f"{since:.6f}")]
-    assert entries[0] == ("manager", "a-read-only", "refused", "/ark.v1.Manager/RemoveVolume")
-    assert sorted(entries[1:]) == [
+    assert entries[0] == ("manager", "stubborn", "refused", "/ark.v1.Manager/RemoveVolume")
+    # The log's minute may have ended among them.
+    assert entries.count(entries[0]) <= 2
+    assert sorted(each for each in entries if each != entries[0]) == [
         ("manager", "a-administrator", "done", f"remove volume '{name}'"),
         *((store, "a-administrator", "done", f"remove the snapshot 'old' of volume '{name}'")
           for store in ("store-1", "store-2"))]

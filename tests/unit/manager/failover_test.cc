@@ -183,7 +183,7 @@ TEST_F(Failover, ADeviceIsRemovedOnlyOnceItIsDrainedAndThenNeverReturns) {
   ASSERT_OK(Change("1", Request::REMOVE));
   AwaitQuiet();
   EXPECT_EQ(map().FindServer(ServerId(1)), nullptr);
-  EXPECT_TRUE(FailsWith(Register(1), ErrorCode::kDenied, "removed"));
+  EXPECT_TRUE(FailsWith(Register(1), ErrorCode::kFenced, "removed"));
   Start("a");
   AwaitQuiet();
 }

@@ -44,7 +44,7 @@ TEST_F(Volumes, BadRequestsAreRefusedWithTheirCause) {
   EXPECT_TRUE(FailsWith(Call(&Manager::CreateVolume, request), ErrorCode::kNotFound, "'fast'"));
   v1::RegisterDeviceRequest foreign = Offer(9);
   foreign.set_cluster(5);
-  EXPECT_TRUE(FailsWith(Register(foreign), ErrorCode::kDenied, "belongs to cluster"));
+  EXPECT_TRUE(FailsWith(Register(foreign), ErrorCode::kFenced, "belongs to cluster"));
 }
 
 TEST_F(Volumes, RemovalFreesTheNameKeepsTheRecordAndIsWaitedFor) {

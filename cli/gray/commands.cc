@@ -96,9 +96,8 @@ Result<ApplyRequest> RequestOf(const Invocation& call) {
   request.set_restart(call.Has("--restart"));
   const Rules& rules = request.rules();
   if (!rules.stages().empty() && rules.probes().empty()) {
-    Note(fmt::format("warning: {} has no [[probe]], so {}", rules.file(),
-                     rules.gray(0).check().empty() ? "its stages pass untried"
-                                                   : "only health checks can fail a stage"));
+    Note(fmt::format("warning: {} has no [[probe]], so only health checks can fail a stage",
+                     rules.file()));
   }
   return request;
 }

@@ -6,6 +6,7 @@
 
 #include "base/text/quantities.h"
 #include "switch-ctl/rollout/explain.h"
+#include "switch-ctl/rollout/judge.h"
 #include "switch-ctl/rollout/steps.h"
 #include "switch-ctl/rules/methods.h"
 
@@ -61,7 +62,7 @@ Result<Rollout> Api::Move(const ChangeRequest& request, const Step& step) {
                    fmt::format("the rollout of {} has just moved on; see 'ark gray status'",
                                Quote(service->name())));
     }
-    ARK_ASSIGN(Rollout next, step(*service));
+    ARK_ASSIGN(Rollout next, step(*view, *service));
     const Status stored = OnLoop<Status>([&] { return sidecar_.Update(*service, next); });
     if (stored) return next;
     if (!stored.Is(ErrorCode::kStale) || attempt == kAttemptsMax) return stored.error();
@@ -99,15 +100,15 @@ Api::Api(Mailbox& mailbox, Sidecar& sidecar, RpcServer& server)
   add(rpc::kPromote, Role::kAdministrator, [this](const ChangeRequest& request, RpcCall& call) {
     call.Audit(fmt::format("promote service {}{}", Quote(request.service()),
                            request.force() ? ", by force" : ""));
-    return Move(request, [&](const Service& service) {
-      return Promote(service, request.force(), Who(call), SystemClock().WallNow());
+    return Move(request, [&](const View& view, const Service& service) {
+      return PromoteIfSound(view, service, request.force(), Who(call), SystemClock().WallNow());
     });
   });
   add(rpc::kRollBack, Role::kAdministrator, [this](const ChangeRequest& request, RpcCall& call) {
     call.Audit("roll back service " + Quote(request.service()));
     const std::string reason = fmt::format("asked for by {}{}{}", Who(call),
                                            request.reason().empty() ? "" : ": ", request.reason());
-    return Move(request, [&](const Service& service) {
+    return Move(request, [&](const View& /*view*/, const Service& service) {
       return RollBack(service, reason, SystemClock().WallNow());
     });
   });

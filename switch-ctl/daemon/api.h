@@ -22,7 +22,7 @@ class Api {
 
  private:
   // The next record of a service's rollout.
-  using Step = std::function<Result<Rollout>(const Service&)>;
+  using Step = std::function<Result<Rollout>(const View&, const Service&)>;
 
   template <typename T>
   T OnLoop(std::function<Task<T>()> start);

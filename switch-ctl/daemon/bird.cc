@@ -113,6 +113,16 @@ Status Bird::Announce(const std::set<std::uint32_t>& vips, bool insist) {
   return {};
 }
 
+std::set<std::uint32_t> Bird::Listed() const {
+  std::set<std::uint32_t> vips;
+  std::ifstream file(include_path_);
+  for (std::string word; file >> word;) {
+    if (!word.ends_with("/32")) continue;
+    if (const auto vip = ParseIpv4(word.substr(0, word.find('/')))) vips.insert(*vip);
+  }
+  return vips;
+}
+
 Result<bool> Bird::HasPeer() const {
   ARK_ASSIGN(const std::string protocols, Ask("show protocols"));
   return protocols.find(" Established") != std::string::npos;

@@ -21,6 +21,8 @@ class Bird {
   // Does nothing if it was last given the same. With `insist`, it also looks whether the file is
   // still so: of two sidecars that share a bird, only the primary does.
   Status Announce(const std::set<std::uint32_t>& vips, bool insist);
+  // What the file lists, whoever wrote it.
+  std::set<std::uint32_t> Listed() const;
   // Whether any BGP session is established.
   Result<bool> HasPeer() const;
 

@@ -16,6 +16,10 @@ namespace {
 
 constexpr Duration kLookInterval = 1s;
 constexpr Duration kRetryInterval = 200ms;
+// For each call of a look, and of the second that follows if it fails. A switch that hangs draws
+// traffic for their sum.
+constexpr Duration kLookLimit = 2s;
+constexpr Duration kSecondLookLimit = 4s;
 
 template <typename Test>
 bool AnyOtherSidecar(const Situation& situation, Test test) {
@@ -54,22 +58,26 @@ void Programmer::Offer(std::shared_ptr<const Situation> situation) {
 
 std::shared_ptr<const Situation> Programmer::Await(Duration limit) {
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [this] { return offered_ != nullptr; });
   changed_.wait_for(lock, limit, [this] { return news_; });
   news_ = false;
   return offered_;
 }
 
 void Programmer::Run() {
-  for (;;) {
-    const auto situation = Await(Failing() || unclaimed_since_ ? kRetryInterval : kLookInterval);
+  for (bool has_rules = false;;) {
+    const bool urgent = has_rules && (Failing() || unclaimed_since_);
+    const auto situation = Await(urgent ? kRetryInterval : kLookInterval);
     // An etcd that has been lost and made anew must not empty a switch that carries traffic.
-    if (situation->view->head.changes() == 0) {
+    has_rules = situation != nullptr && situation->view->head.changes() != 0;
+    if (!has_rules) {
+      WatchWithoutRules();
+      if (situation == nullptr) continue;
       state_.report.set_ready(false);
       switch_problem_ = "it has been given no rules yet";
       Tell(*situation);
       continue;
     }
+    suspended_.clear();
     const BootTime began = SystemClock().Now();
     Look(*situation);
     if (MayWrite(*situation)) Program(situation);
@@ -80,11 +88,40 @@ void Programmer::Run() {
   }
 }
 
+Result<SwitchCounters> Programmer::ReadSwitch() {
+  Result<SwitchCounters> counters = reconciler_->Look(kLookLimit);
+  // One failure may be no more than a connection that broke, or a pause of this process.
+  if (!counters) counters = reconciler_->Look(kSecondLookLimit);
+  return counters;
+}
+
+// Bird goes on offering what it was last told, so that is held against the switch.
+void Programmer::WatchWithoutRules() {
+  if (!bird_) return;
+  const Result<SwitchCounters> counters = ReadSwitch();
+  const std::set<std::uint32_t> listed = bird_->Listed();
+  std::set<std::uint32_t> known = std::exchange(suspended_, {});
+  known.insert(listed.begin(), listed.end());
+  std::set<std::uint32_t> held;
+  for (const std::uint32_t vip : known) {
+    (counters && counters->vips.contains(vip) ? held : suspended_).insert(vip);
+    if (listed.contains(vip) == held.contains(vip)) continue;
+    Log(LogLevel::kWarning, "{} is {}", FormatIpv4(vip),
+        held.contains(vip) ? "announced again" : "withdrawn: the switch is not seen to hold it");
+  }
+  // Bird may know more than the file does, which matters only if the switch can serve none of it.
+  const bool serves = counters && !counters->vips.empty();
+  if (held == listed && serves && bird_problem_.empty()) return;
+  const Status outcome = bird_->Announce(held, /*insist=*/held != listed);
+  const std::string problem = outcome ? "" : outcome.error().message();
+  if (std::exchange(bird_problem_, problem) != problem && !outcome) {
+    Log(LogLevel::kWarning, "{}", problem);
+  }
+}
+
 // The counters come with the VIPs that the switch holds, for a standby too.
 void Programmer::Look(const Situation& situation) {
-  Result<SwitchCounters> counters = reconciler_->ReadCounters();
-  // One failure may be no more than a connection that broke.
-  if (!counters) counters = reconciler_->ReadCounters();
+  Result<SwitchCounters> counters = ReadSwitch();
   state_.counters = counters ? std::move(*counters) : SwitchCounters();
   const bool lost = std::ranges::any_of(
       tables_.vips, [this](const auto& vip) { return !state_.counters.vips.contains(vip.first); });

@@ -42,8 +42,11 @@ class Programmer {
  private:
   Programmer(ProgrammerOptions options, std::function<void(const SwitchState&)> tell);
 
+  // Null until etcd has first answered.
   std::shared_ptr<const Situation> Await(Duration limit);
   bool Failing() const { return !state_.report.ready() && !state_.report.standby(); }
+  Result<SwitchCounters> ReadSwitch();
+  void WatchWithoutRules();
   void Look(const Situation& situation);
   void Announce(const Situation& situation);
   bool MayWrite(const Situation& situation);
@@ -70,6 +73,7 @@ class Programmer {
   std::string bird_problem_;
   bool rerouting_ = false;
   std::set<std::uint32_t> announced_;
+  std::set<std::uint32_t> suspended_;  // Withdrawn while there were no rules.
   bool settled_once_ = false;
   bool writing_ = false;  // It has written as the primary, and has not been displaced since.
   BootTime next_audit_{};

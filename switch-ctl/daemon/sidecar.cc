@@ -69,7 +69,10 @@ Task<> Sidecar::Follow() {
   for (;;) {
     hurried_ = false;
     Status outcome = co_await Refresh();
-    if (outcome) outcome = co_await Publish();
+    if (outcome) {
+      RecordFailures();
+      outcome = co_await Publish();
+    }
     const std::string now = outcome ? "" : outcome.error().message();
     if (problem.empty() && !now.empty()) Log(LogLevel::kWarning, "{}; keeping the last rules", now);
     if (!problem.empty() && now.empty()) Log(LogLevel::kInfo, "following etcd again");
@@ -122,8 +125,8 @@ Report Sidecar::OwnReport(const View& view) const {
     ServiceReport& report = *own.add_services() = ReportOn(&of_switch_, name);
     report.set_service(name);
     duty.health.Describe(report);
-    if (duty.conducted == service.rollout.generation()) {
-      report.set_condemned(duty.condemned);
+    report.set_condemned(duty.condemned == service.rollout.generation());
+    if (report.condemned() || duty.conducted == service.rollout.generation()) {
       report.set_note(duty.note);
     }
     if (ServesPackets(*service.rules)) continue;
@@ -163,13 +166,13 @@ void Sidecar::Reconsider() {
   for (auto& [name, duty] : duties_) {
     const Service& service = situation_->view->services.at(name);
     const Report* conductor = situation_->view->ConductorOf(service);
-    const bool ours =
-        service.under_way() && conductor != nullptr && conductor->sidecar() == own_name;
+    const bool condemned = duty.condemned == service.rollout.generation();
+    const bool ours = service.under_way() && !condemned && conductor != nullptr &&
+                      conductor->sidecar() == own_name;
     const std::uint64_t generation = ours ? service.rollout.generation() : 0;
     if (std::exchange(duty.conducted, generation) == generation) continue;
     duty.conductor = {};
-    duty.condemned = false;
-    duty.note.clear();
+    if (!condemned) duty.note = Judge().Doubt(service);
     if (ours) duty.conductor = Conduct(name, duty);
     reconsider_.Schedule();
   }
@@ -204,44 +207,53 @@ Task<Finding> Sidecar::Examine(std::string name) {
 
 Task<> Sidecar::Conduct(std::string name, Duty& duty) {
   co_await reactor_.Yield();
-  Judge judge(reactor_.Now());
+  Judge judge;
   for (;;) {
-    Duration pause = kPollInterval;
-    Judge::Action action = Judge::Action::kRollBack;
-    if (!duty.condemned) {
-      const Finding finding = co_await Examine(name);
-      const Service& service = situation_->view->services.at(name);
-      action = judge.Weigh(service, finding, reactor_.Now());
-      pause = std::chrono::milliseconds(service.rules->probing().interval_ms());
-      if (finding.kind == Finding::Kind::kUnknown) pause = kPendingInterval;
+    const Finding finding = co_await Examine(name);
+    const Service service = situation_->view->services.at(name);
+    const Judge::Action action = judge.Weigh(service, finding, reactor_.Now());
+    if (std::exchange(duty.note, judge.Doubt(service)) != duty.note) reconsider_.Schedule();
+    if (action == Judge::Action::kRollBack) {
       // This takes effect on its own switch at once, whether or not etcd can be told.
-      duty.condemned = action == Judge::Action::kRollBack;
-      if (std::exchange(duty.note, Tidy(finding.why)) != duty.note || duty.condemned) {
-        reconsider_.Schedule();
-      }
+      duty.condemned = service.rollout.generation();
+      reconsider_.Schedule();
+      co_return;
     }
     if (action != Judge::Action::kWait) {
-      const Service service = situation_->view->services.at(name);
       const WallTime now = reactor_.clock().WallNow();
-      const Result<Rollout> next = action == Judge::Action::kPass ? Pass(service, now)
-                                   : action == Judge::Action::kWiden
-                                       ? Promote(service, /*force=*/false, "its schedule", now)
-                                       : RollBack(service, duty.note, now);
+      const Result<Rollout> next = action == Judge::Action::kPass
+                                       ? Pass(service, now)
+                                       : Promote(service, /*force=*/false, "its schedule", now);
       ARK_CHECK(next.has_value());
       // Not in this task, which ends as soon as anybody reads the new record.
       tasks_.Spawn(Decree(service, *next));
     }
+    Duration pause = std::chrono::milliseconds(service.rules->probing().interval_ms());
+    if (finding.kind == Finding::Kind::kUnknown) pause = kPendingInterval;
     co_await reactor_.Sleep(pause);
+  }
+}
+
+// After every read of etcd, until it has the rollback.
+void Sidecar::RecordFailures() {
+  for (const auto& [name, duty] : duties_) {
+    const Service& service = situation_->view->services.at(name);
+    if (duty.condemned != service.rollout.generation() || !service.under_way()) continue;
+    const Result<Rollout> next = RollBack(service, duty.note, reactor_.clock().WallNow());
+    ARK_CHECK(next.has_value());
+    tasks_.Spawn(Decree(service, *next));
   }
 }
 
 Task<> Sidecar::Decree(Service service, Rollout next) {
   if (!decreeing_.insert(service.name()).second) co_return;
-  const Status stored = co_await Update(service, next);
+  // A failure must not hurry the loop, which would try again without a pause.
+  const Status stored = co_await store_.Update(service, next);
   decreeing_.erase(service.name());
   if (!stored) co_return;
   Log(next.phase() == Rollout::ROLLED_BACK ? LogLevel::kWarning : LogLevel::kInfo,
       "service '{}': {}", service.name(), next.history().rbegin()->text());
+  Hurry();
 }
 
 Task<Result<std::shared_ptr<const View>>> Sidecar::Current() {

@@ -52,7 +52,8 @@ class Sidecar {
     Duty(Reactor& reactor, std::function<void()> changed) : health(reactor, std::move(changed)) {}
     Health health;
     std::uint64_t conducted = 0;  // The generation that `conductor` is for.
-    bool condemned = false;
+    // The generation that has failed. It stays so, whoever conducts, until etcd has another.
+    std::uint64_t condemned = 0;
     std::string note;
     Task<> conductor;
   };
@@ -66,6 +67,7 @@ class Sidecar {
   Report OwnReport(const View& view) const;
   Task<> Conduct(std::string name, Duty& duty);
   Task<Finding> Examine(std::string name);
+  void RecordFailures();
   Task<> Decree(Service service, Rollout next);
 
   Reactor& reactor_;

@@ -64,15 +64,38 @@ Finding Inspect(const View& view, const Service& service, const Report& conducto
   return {};
 }
 
+Result<Rollout> PromoteIfSound(const View& view, const Service& service, bool force,
+                               const std::string& by, WallTime now) {
+  ARK_ASSIGN(Rollout next, Promote(service, force, by, now));
+  if (force) return next;
+  std::string doubt = "no sidecar probes it";
+  if (const Report* conductor = view.ConductorOf(service)) {
+    doubt = Inspect(view, service, *conductor).why;
+    if (doubt.empty()) doubt = ReportOn(conductor, service.name()).note();
+  }
+  if (doubt.empty()) return next;
+  return Error(ErrorCode::kBusy,
+               fmt::format("stage {} of service {} does not pass now: {}; wait, or use --force",
+                           Quote(service.stage().name()), Quote(service.name()), doubt));
+}
+
+std::string Judge::Doubt(const Service& service) const {
+  const bool lapsed = service.rollout.phase() == Rollout::PASSED &&
+                      good_in_a_row_ < service.rules->probing().passes();
+  return why_.empty() && lapsed ? "it is being probed again" : Tidy(why_);
+}
+
 Judge::Action Judge::Weigh(const Service& service, const Finding& finding, BootTime now) {
   const Cadence& cadence = service.rules->probing();
+  why_ = finding.why;
   good_in_a_row_ = finding.kind == Kind::kGood ? good_in_a_row_ + 1 : 0;
   if (finding.kind == Kind::kUnknown) {
     held_since_.reset();
+    if (!unknown_since_) unknown_since_ = now;
     const std::chrono::milliseconds patience(service.rules->patience_ms());
-    return now - last_known_ >= patience ? Action::kRollBack : Action::kWait;
+    return now - *unknown_since_ >= patience ? Action::kRollBack : Action::kWait;
   }
-  last_known_ = now;
+  unknown_since_.reset();
   failed_.push_back(finding.kind == Kind::kBad);
   if (failed_.size() > kWindowFactor * cadence.failures()) failed_.pop_front();
   if (failed_.back() && std::ranges::count(failed_, true) >= cadence.failures()) {

@@ -27,18 +27,25 @@ struct Finding {
 // From the reports alone, before any probe. `conductor` is the sidecar that looks.
 Finding Inspect(const View& view, const Service& service, const Report& conductor);
 
+// Promote() for an operator. A stage stays PASSED while it falters, so without `force` this also
+// goes by what its conductor finds now.
+Result<Rollout> PromoteIfSound(const View& view, const Service& service, bool force,
+                               const std::string& by, WallTime now);
+
 // For one generation of one rollout. It remembers nothing that must outlive a crash: a successor
 // probes the stage again and holds it for its whole time, since nobody was watching in between.
 class Judge {
  public:
   enum class Action : std::uint8_t { kWait, kPass, kWiden, kRollBack };
 
-  explicit Judge(BootTime now) : last_known_(now) {}
-
   Action Weigh(const Service& service, const Finding& finding, BootTime now);
+  // What holds the rollout up. Of a stage that has passed, it is empty only while the latest rounds
+  // would pass it again.
+  std::string Doubt(const Service& service) const;
 
  private:
-  BootTime last_known_;
+  std::string why_;  // The latest finding's.
+  std::optional<BootTime> unknown_since_;
   std::deque<bool> failed_;  // The latest rounds.
   std::uint32_t good_in_a_row_ = 0;
   std::optional<BootTime> held_since_;

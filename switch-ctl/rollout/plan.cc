@@ -6,6 +6,7 @@
 #include <limits>
 #include <map>
 #include <set>
+#include <vector>
 
 #include "base/text/quantities.h"
 #include "switch-ctl/rollout/compile.h"
@@ -82,6 +83,43 @@ bool SameRollout(const Service& old, const Rules& rules) {
          });
 }
 
+// Each thing that the stage selects, in a form that compares across files.
+std::vector<std::string> SelectorsOf(const Stage& stage) {
+  std::vector<std::string> all;
+  for (const Rule& rule : stage.rules()) all.push_back("rule " + Essence(rule));
+  if (stage.basis_points() != 0) all.push_back(fmt::format("share {}", stage.basis_points()));
+  if (stage.everyone()) all.emplace_back("everyone");
+  return all;
+}
+
+// Whether stage `place` of `rules`, though it has the name of the one in force, stands elsewhere in
+// the rollout. A name that is only the stage's number says little, so then its rules decide.
+bool Displaced(const Service& old, const Rules& rules, int place) {
+  const int was = static_cast<int>(old.rollout.stage());
+  const bool numbered = old.stage().name() == std::to_string(was + 1);
+  std::map<std::string, int> origins;
+  for (int index = was; index < old.rules->stages_size(); ++index) {
+    for (std::string& each : SelectorsOf(old.rules->stages(index))) {
+      origins.emplace(std::move(each), index);
+    }
+  }
+  bool recognised = !numbered;
+  for (int index = 0; index < rules.stages_size(); ++index) {
+    for (const std::string& each : SelectorsOf(rules.stages(index))) {
+      const auto origin = origins.find(each);
+      if (origin == origins.end()) continue;
+      if (origin->second > was) {
+        if (index < place || (numbered && index == place)) return true;
+      } else if (numbered) {
+        if (index != place) return true;
+        recognised = true;
+      }
+    }
+  }
+  return !recognised &&
+         (rules.stages_size() != old.rules->stages_size() || rules.stages(place).everyone());
+}
+
 // Both return the outcome in words.
 Result<std::string> Continue(const Service& old, const Rules& rules, bool differs, Rollout& next) {
   const std::string& name = old.stage().name();
@@ -98,6 +136,13 @@ Result<std::string> Continue(const Service& old, const Rules& rules, bool differ
                              Quote(name), gone ? "lacks" : "narrows"));
   }
   if (next.phase() == Rollout::COMPLETE) return std::string("the rollout stays complete");
+  if (differs && Displaced(old, rules, static_cast<int>(next.stage()))) {
+    return Fault(rules, stage->line(),
+                 fmt::format("the rollout is at stage {}, which this file renumbers, or puts "
+                             "behind a later stage's rules; keep the stages up to it, or begin "
+                             "anew with --restart",
+                             Quote(name)));
+  }
   if (differs) next.set_phase(Rollout::PROBING);
   return fmt::format("the rollout stays at stage {}{}", Quote(name),
                      differs ? ", which is probed again" : "");
@@ -150,6 +195,69 @@ void AssignIds(const View& view, const Service* old, const Rules& rules, Head& h
   }
 }
 
+// A sidecar's own packets are plain IP, from a port that no rule can name.
+bool MaySelectSidecar(const Stage& stage) {
+  return stage.everyone() || std::ranges::any_of(stage.rules(), [](const Rule& rule) {
+           return rule.tenant() == 0 && (rule.kind() == Rule::TENANT ||
+                                         rule.kind() == Rule::SHARD || rule.kind() == Rule::GUEST);
+         });
+}
+
+bool LeadsToVip(const Rules& rules, const Probe& probe) {
+  return std::ranges::any_of(rules.vips(), [&](const Vip& vip) {
+    return probe.address().starts_with(FormatIpv4(vip.address()) + ":");
+  });
+}
+
+// A stage that nothing can fail would pass, and widen, while it loses every packet.
+Status CheckVerifiable(const Rules& rules) {
+  if (rules.stages().empty()) return {};
+  if (const Backend* next = GraySwitch(rules)) {
+    // No health check crosses the cable between the switches.
+    const bool selected = MaySelectSidecar(rules.stages(0));
+    if (std::ranges::any_of(rules.probes(), [&](const Probe& probe) {
+          return !probe.program().empty() || (selected && LeadsToVip(rules, probe));
+        })) {
+      return {};
+    }
+    return Fault(rules, next->line(),
+                 fmt::format("nothing would try the way through switch {}; add a [[probe]] of the "
+                             "VIP, with the sidecar's address as a guest of tenant 0 in the first "
+                             "stage, or one that runs a program",
+                             Quote(next->switch_name())));
+  }
+  if (!rules.probes().empty()) return {};
+  for (const Backend& backend : rules.gray()) {
+    if (!backend.check().empty()) continue;
+    return Fault(rules, backend.line(),
+                 fmt::format("nothing would try gray backend {}; give it a 'check', or add "
+                             "'health.port' or a [[probe]]",
+                             Quote(backend.name())));
+  }
+  return {};
+}
+
+// A switch deletes the VIPs as soon as the rules no longer name it, whatever the others still do.
+Status CheckGraySwitchStays(const View& view, const Service& old, const Rules& rules) {
+  const Backend* before = GraySwitch(*old.rules);
+  if (before == nullptr) return {};
+  const std::string& name = before->switch_name();
+  const Backend* after = GraySwitch(rules);
+  if (after != nullptr && after->switch_name() == name) return {};
+  if (IsHome(rules, name) && !old.under_way()) return {};
+  std::string obstacle = "run 'ark gray rollback --wait' first";
+  if (old.stages_in_force() == 0) {
+    obstacle = Pending(view, old);
+    if (obstacle.empty() && ReportOn(view.PrimaryOf(name), old.name()).announced()) {
+      obstacle = "it announces the VIPs until another switch does";
+    }
+  }
+  if (obstacle.empty()) return {};
+  return Fault(rules, rules.line(),
+               fmt::format("this file drops gray switch {}, which may still get traffic: {}",
+                           Quote(name), obstacle));
+}
+
 Status CheckRoom(const View& after, const Rules& rules, const std::string& switch_name,
                  bool was_there, Plan& plan) {
   const Report* sidecar = after.PrimaryOf(switch_name);
@@ -198,6 +306,7 @@ Status CheckRoom(const View& after, const Rules& rules, const std::string& switc
 Result<Change> MakePlan(const View& view, const std::shared_ptr<const Rules>& rules, bool restart,
                         const std::string& by, WallTime now) {
   ARK_TRY(CheckRules(*rules));
+  ARK_TRY(CheckVerifiable(*rules));
   const Service* old = nullptr;
   for (const auto& [name, service] : view.services) {
     if (name == rules->service()) {
@@ -209,6 +318,7 @@ Result<Change> MakePlan(const View& view, const std::shared_ptr<const Rules>& ru
   if (old == nullptr && view.services.size() >= kServicesMax) {
     return Fault(*rules, rules->line(), fmt::format("there are already {} services", kServicesMax));
   }
+  if (old != nullptr) ARK_TRY(CheckGraySwitchStays(view, *old, *rules));
 
   Change change{.head = view.head};
   Plan& plan = change.plan;

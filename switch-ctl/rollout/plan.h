@@ -16,7 +16,8 @@ struct Change {
 };
 
 // Refuses rules that are unsound, clash with another service's, name a switch that has no sidecar,
-// or would overflow a table at any stage.
+// would overflow a table at any stage, have stages that nothing could fail, or drop a gray switch
+// that may still be sent traffic.
 //
 // The rollout keeps its place while `version` is the same and a gray backend remains. Otherwise,
 // and with `restart`, a new one begins at the first stage.

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <tuple>
 
 #include "base/text/quantities.h"
 #include "switch-ctl/rules/check.h"
@@ -65,7 +66,16 @@ const Report* View::ConductorOf(const Service& service) const {
   for (const std::string& name : service.rules->switches()) {
     if (const Report* primary = PrimaryOf(name)) return primary;
   }
-  if (ServesPackets(*service.rules)) return nullptr;
+  if (ServesPackets(*service.rules)) {
+    if (!service.under_way()) return nullptr;
+    // Nothing can be probed, but somebody has to lose patience.
+    const auto rank = [&](const Report& sidecar) {
+      return std::tuple(!Concerns(*service.rules, sidecar),
+                        !IsHome(*service.rules, sidecar.switch_name()), sidecar.sidecar());
+    };
+    const auto nearest = std::ranges::min_element(sidecars, {}, rank);
+    return nearest != sidecars.end() && Concerns(*service.rules, *nearest) ? &*nearest : nullptr;
+  }
   // One that runs on a switch is the least likely to reach the instances of an API.
   const auto first = std::ranges::min_element(sidecars, {}, [](const Report& sidecar) {
     return std::pair(!sidecar.switch_name().empty(), sidecar.sidecar());

@@ -99,20 +99,20 @@ class GrpcStream final : public SwitchChannel::Stream {
 
 class GrpcChannel final : public SwitchChannel {
  public:
-  GrpcChannel(std::shared_ptr<grpc::Channel> channel, Duration limit)
-      : channel_(std::move(channel)), limit_(limit) {}
+  explicit GrpcChannel(std::shared_ptr<grpc::Channel> channel) : channel_(std::move(channel)) {}
 
-  SwitchAnswer Call(const char* method, const Message& request, Message& response) override {
+  SwitchAnswer Call(const char* method, const Message& request, Message& response,
+                    Duration limit) override {
     grpc::ClientContext context;
-    context.set_deadline(std::chrono::system_clock::now() + limit_);
+    context.set_deadline(std::chrono::system_clock::now() + limit);
     return ToAnswer(grpc::internal::BlockingUnaryCall(
         channel_.get(), RpcMethod(method, RpcMethod::NORMAL_RPC), &context, request, &response));
   }
 
   SwitchAnswer CallForMany(const char* method, const Message& request, Message& response,
-                           const std::function<bool()>& each) override {
+                           Duration limit, const std::function<bool()>& each) override {
     grpc::ClientContext context;
-    context.set_deadline(std::chrono::system_clock::now() + limit_);
+    context.set_deadline(std::chrono::system_clock::now() + limit);
     const std::unique_ptr<grpc::ClientReader<Message>> reader(
         grpc::internal::ClientReaderFactory<Message>::Create(
             channel_.get(), RpcMethod(method, RpcMethod::SERVER_STREAMING), &context, request));
@@ -130,7 +130,6 @@ class GrpcChannel final : public SwitchChannel {
 
  private:
   const std::shared_ptr<grpc::Channel> channel_;
-  const Duration limit_;
 };
 
 }  // namespace
@@ -171,7 +170,7 @@ Result<std::unique_ptr<SwitchChannel>> SwitchChannel::To(const SwitchOptions& op
   arguments.SetMaxReceiveMessageSize(kMessageBytesMax);
   if (!options.server_name.empty()) arguments.SetSslTargetNameOverride(options.server_name);
   return std::unique_ptr<SwitchChannel>(std::make_unique<GrpcChannel>(
-      grpc::CreateCustomChannel(options.address, credentials, arguments), options.call_limit));
+      grpc::CreateCustomChannel(options.address, credentials, arguments)));
 }
 
 Result<std::string> ReadSwitchFile(const std::string& path) {

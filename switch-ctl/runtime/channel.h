@@ -59,10 +59,11 @@ class SwitchChannel {
   static Result<std::unique_ptr<SwitchChannel>> To(const SwitchOptions& options);
   virtual ~SwitchChannel() = default;
 
-  virtual SwitchAnswer Call(const char* method, const Message& request, Message& response) = 0;
+  virtual SwitchAnswer Call(const char* method, const Message& request, Message& response,
+                            Duration limit) = 0;
   // Calls `each` whenever `response` has been filled anew, until it returns false.
   virtual SwitchAnswer CallForMany(const char* method, const Message& request, Message& response,
-                                   const std::function<bool()>& each) = 0;
+                                   Duration limit, const std::function<bool()>& each) = 0;
   virtual std::unique_ptr<Stream> Open(const char* method) = 0;
 };
 

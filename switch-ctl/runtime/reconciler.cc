@@ -101,21 +101,22 @@ class P4Reconciler final : public Reconciler {
   }
 
   Result<SwitchCounters> ReadCounters() override {
-    const auto program = ConnectAndBind();
-    if (!program) return Failed(program.error());
-    SwitchCounters counters;
-    for (const SwitchTable table : {SwitchTable::kVip, SwitchTable::kNextHop}) {
-      const auto keep = [&](const SwitchEntry& entry, const p4::CounterData& data) {
-        const std::uint32_t key = entry.key.fields[0];
-        (table == SwitchTable::kVip ? counters.vips[key]
-                                    : counters.next_hops[static_cast<NextHopId>(key)]) = {
-            static_cast<std::uint64_t>(data.packet_count()),
-            static_cast<std::uint64_t>(data.byte_count())};
-      };
-      const Status read = ReadTable(*program, table, /*counters=*/true, keep);
-      if (!read) return Failed(read.error());
-    }
+    if (const auto standing = Connect(); !standing) return Failed(standing.error());
+    Result<SwitchCounters> counters = ReadCountersWithin(options_.call_limit);
+    if (!counters) return Failed(counters.error());
     return counters;
+  }
+
+  Result<SwitchCounters> Look(Duration limit) override {
+    if (channel_ == nullptr) {
+      ARK_ASSIGN(channel_, SwitchChannel::To(options_));
+    }
+    Result<SwitchCounters> counters = ReadCountersWithin(limit);
+    if (counters) return counters;
+    const bool broken = counters.Is(ErrorCode::kUnavailable);
+    if (broken) election_.reset();
+    if (!election_ && (broken || counters.Is(ErrorCode::kTimedOut))) channel_.reset();
+    return counters.error().While(fmt::format("switch {}", options_.address));
   }
 
   Status TakeOver() override {
@@ -187,13 +188,13 @@ class P4Reconciler final : public Reconciler {
   }
 
   // Without a P4Info if the switch has no program.
-  Result<p4::PipelineConfig> GetConfig() {
+  Result<p4::PipelineConfig> GetConfig(Duration limit) {
     p4::GetPipelineRequest request;
     request.set_device_id(options_.device_id);
     request.set_response_type(p4::GetPipelineRequest::P4INFO_AND_COOKIE);
     p4::GetPipelineResponse response;
     const SwitchAnswer answer =
-        channel_->Call("/p4.v1.P4Runtime/GetForwardingPipelineConfig", request, response);
+        channel_->Call("/p4.v1.P4Runtime/GetForwardingPipelineConfig", request, response, limit);
     // The specification asks for an empty answer, but Stratum and bmv2 give this.
     if (answer.code == SwitchCode::kFailedPrecondition) return p4::PipelineConfig();
     if (!answer.ok()) return answer.ToError().While("asking for its program");
@@ -207,13 +208,13 @@ class P4Reconciler final : public Reconciler {
 
   Result<SwitchProgram> ConnectAndBind() {
     ARK_TRY(Connect());
-    ARK_ASSIGN(const p4::PipelineConfig config, GetConfig());
+    ARK_ASSIGN(const p4::PipelineConfig config, GetConfig(options_.call_limit));
     return Bind(config);
   }
 
   Status EnsureProgram(const Election::Id& id, const SwitchTables& desired,
                        ReconcileReport& report) {
-    ARK_ASSIGN(p4::PipelineConfig running, GetConfig());
+    ARK_ASSIGN(p4::PipelineConfig running, GetConfig(options_.call_limit));
     other_program_ = own_ && running.cookie().cookie() != own_->cookie().cookie();
     if (own_ && (!running.has_p4info() || (other_program_ && options_.replace_program))) {
       // Loading empties the tables, so first see that they can be filled again.
@@ -223,18 +224,18 @@ class P4Reconciler final : public Reconciler {
       request.set_action(p4::SetPipelineRequest::VERIFY_AND_COMMIT);
       *request.mutable_config() = *own_;
       p4::Empty response;
-      const SwitchAnswer answer =
-          channel_->Call("/p4.v1.P4Runtime/SetForwardingPipelineConfig", request, response);
+      const SwitchAnswer answer = channel_->Call("/p4.v1.P4Runtime/SetForwardingPipelineConfig",
+                                                 request, response, options_.call_limit);
       if (!answer.ok()) return answer.ToError().While("loading the program");
       report.loaded_program = true;
       other_program_ = false;
-      ARK_ASSIGN(running, GetConfig());
+      ARK_ASSIGN(running, GetConfig(options_.call_limit));
     }
     ARK_ASSIGN(program_, Bind(running));
     return {};
   }
 
-  Status ReadTable(const SwitchProgram& program, SwitchTable table, bool counters,
+  Status ReadTable(const SwitchProgram& program, SwitchTable table, bool counters, Duration limit,
                    const std::function<void(const SwitchEntry&, const p4::CounterData&)>& each) {
     p4::ReadRequest request;
     request.set_device_id(options_.device_id);
@@ -254,11 +255,29 @@ class P4Reconciler final : public Reconciler {
       return {};
     };
     Status taken;
-    const SwitchAnswer answer = channel_->CallForMany("/p4.v1.P4Runtime/Read", request, response,
-                                                      [&] { return (taken = take()).has_value(); });
+    const SwitchAnswer answer =
+        channel_->CallForMany("/p4.v1.P4Runtime/Read", request, response, limit,
+                              [&] { return (taken = take()).has_value(); });
     if (taken && answer.ok()) return {};
     return (taken ? answer.ToError() : taken.error())
         .While(fmt::format("reading table {}", NameOf(table)));
+  }
+
+  Result<SwitchCounters> ReadCountersWithin(Duration limit) {
+    ARK_ASSIGN(const p4::PipelineConfig config, GetConfig(limit));
+    ARK_ASSIGN(const SwitchProgram program, Bind(config));
+    SwitchCounters counters;
+    for (const SwitchTable table : {SwitchTable::kVip, SwitchTable::kNextHop}) {
+      const auto keep = [&](const SwitchEntry& entry, const p4::CounterData& data) {
+        const std::uint32_t key = entry.key.fields[0];
+        (table == SwitchTable::kVip ? counters.vips[key]
+                                    : counters.next_hops[static_cast<NextHopId>(key)]) = {
+            static_cast<std::uint64_t>(data.packet_count()),
+            static_cast<std::uint64_t>(data.byte_count())};
+      };
+      ARK_TRY(ReadTable(program, table, /*counters=*/true, limit, keep));
+    }
+    return counters;
   }
 
   Result<SwitchEntries> ReadEntries(const SwitchProgram& program) {
@@ -267,7 +286,8 @@ class P4Reconciler final : public Reconciler {
       const auto keep = [&](const SwitchEntry& entry, const p4::CounterData& /*data*/) {
         entries.at(index).push_back(entry);
       };
-      ARK_TRY(ReadTable(program, static_cast<SwitchTable>(index), /*counters=*/false, keep));
+      ARK_TRY(ReadTable(program, static_cast<SwitchTable>(index), /*counters=*/false,
+                        options_.call_limit, keep));
     }
     SortEntries(entries);
     return entries;
@@ -289,7 +309,8 @@ class P4Reconciler final : public Reconciler {
     }
     ++report.writes;
     p4::Empty response;
-    const SwitchAnswer answer = channel_->Call("/p4.v1.P4Runtime/Write", request, response);
+    const SwitchAnswer answer =
+        channel_->Call("/p4.v1.P4Runtime/Write", request, response, options_.call_limit);
     if (answer.ok()) return {};
     return WriteError(answer, request).While(fmt::format("writing table {}", NameOf(table)));
   }

@@ -85,6 +85,9 @@ class Reconciler {
   virtual Result<bool> Holds(const SwitchTables& desired) = 0;
   // Works for a backup too.
   virtual Result<SwitchCounters> ReadCounters() = 0;
+  // The same, with `limit` for each call. It neither bids for the switch nor, by running out of
+  // time, gives it up.
+  virtual Result<SwitchCounters> Look(Duration limit) = 0;
   // Displaces the primary: for one that is known to hang with its connection open.
   virtual Status TakeOver() = 0;
 

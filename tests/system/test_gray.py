@@ -150,8 +150,38 @@ def test_a_failing_version_loses_its_traffic_even_while_etcd_is_away(rack):
     (site.dir / "broken").touch()
     wait_until(lambda: rack.gray_tenants() == [], "the sidecar to act alone")
     (site.dir / "broken").unlink()
+    # The verdict outlasts a reboot, in which the sidecar ceases to be the primary.
+    rack.switch.stop()
+    wait_until(lambda: sidecar.metrics()["ark_switch_primary"] == 0, "the switch to be missed")
+    rack.switch.start()
+    up = 'ark_gray_backend_up{service="gateway",backend="gray",version="gray"}'
+    wait_until(lambda: sidecar.metrics().items() >= {("ark_switch_ready", 1), (up, 1)},
+               "the switch to be back")
+    assert rack.gray_tenants() == []
     site.etcd.start()
     assert site.await_service(state="rolled-back")["reason"].endswith("exited with 3: few hurts")
+
+
+def test_a_faltering_stage_is_not_promoted_and_a_dead_switch_ends_it(rack):
+    site = rack.site
+    rack.sidecar()
+    site.add_probe("works", f"! [ -e {site.dir}/broken ]")
+
+    def rules(**probing):
+        return rack.rules({"tenants": [7]}, {"tenants": [8]}, probe=[{"program": ["works"]}],
+                          probing={**BRISK, "failures": 1000, "interval": "200ms", **probing})
+
+    site.apply(rules())
+    (site.dir / "broken").touch()
+    wait_until(lambda: site.service()["note"], "the probe to fail")
+    site.fails("gray", "promote", saying="does not pass now: .*exited with 1.*--force")
+    assert site.gray("promote", "--force")["stage"] == "2"
+
+    rack.switch.stop()
+    wait_until(lambda: site.gray("status")["sidecars"][0]["role"] != "primary", "the switch to go")
+    site.gray("apply", site.write(rules(patience="500ms")))
+    wait_until(lambda: site.service()["state"] == "rolled-back", "patience to run out")
+    assert "switch 'tor1'" in site.service()["reason"]
 
 
 def test_a_rollout_resumes_in_the_sidecar_that_survives(rack):
@@ -248,6 +278,41 @@ def test_the_vip_is_announced_only_while_the_pipeline_is_ready(rack):
     assert "Established" in peer.ask("show protocols")
 
 
+@pytest.mark.parametrize("etcd", ["away", "new"])
+def test_a_sidecar_without_rules_withdraws_what_the_switch_has_lost(rack, etcd):
+    site, bird = rack.site, rack.site.add_bird(rack.switch.cpu, rack.router)
+    sidecar = rack.sidecar(bird=bird)
+    site.apply(rack.rules())
+    wait_until(lambda: VIP in bird.ask("show route protocol ark_vips"), "the offer")
+    sidecar.stop()
+    if etcd == "away":
+        site.etcd.stop()
+    else:
+        site.etcdctl("del", "--prefix", "/ark/gray/")
+    rack.switch.stop()
+    rack.switch.start()
+    sidecar.start()
+    wait_until(lambda: VIP not in bird.ask("show route protocol ark_vips"), "the withdrawal")
+    assert rack.switch.control()["loads"] == 0
+
+
+def test_a_switch_that_hangs_is_withdrawn_until_it_answers(rack):
+    site, bird = rack.site, rack.site.add_bird(rack.switch.cpu, rack.router)
+    sidecar = rack.sidecar(bird=bird)
+
+    def offered():
+        return VIP in bird.ask("show route protocol ark_vips")
+
+    site.apply(rack.rules())
+    wait_until(offered, "the offer")
+    rack.switch.process.send_signal(signal.SIGSTOP)
+    wait_until(lambda: not offered(), "the withdrawal")
+    # Had it waited as long as for a write, it would have hung up, and failed to connect anew.
+    sidecar.await_log("DEADLINE_EXCEEDED")
+    rack.switch.process.send_signal(signal.SIGCONT)
+    wait_until(offered, "the offer to be back")
+
+
 def test_a_new_and_empty_etcd_does_not_empty_the_switch(rack):
     site, sidecar = rack.site, rack.sidecar()
     site.apply(rack.rules({"tenants": [7]}))
@@ -269,8 +334,9 @@ def test_a_drained_switch_hands_the_vip_over_without_a_gap(rack):
         site.add_sidecar(name, switch=switch, switch_name=name, neighbours=[router],
                          bird=site.add_bird(switch.cpu, router))
     ports = {"switch-port": {"tor1": to_new, "tor2": server.port}}
+    site.add_probe("works", "true")
     site.apply(rack.rules({"shards": ["0-31"]}, {"everyone": True}, health=BRISK,
-                          stable=[backend(server, **ports)],
+                          stable=[backend(server, **ports)], probe=[{"program": ["works"]}],
                           gray=[{"switch": "tor2", "mac": new.mac, "switch-port": to_new}]))
     wait_until(lambda: peers[old].heard_from(VIP), "the old switch's announcement")
     site.gray("promote", "--wait")

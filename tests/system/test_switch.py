@@ -120,7 +120,8 @@ def test_a_tenth_takes_a_tenth_of_the_flows_and_widening_moves_none_back(make_ra
     tap = rack.tap()
     # Many guests, and one guest's consecutive ports, which a linear hash could treat unevenly.
     flows = random_flows(rng, 2500) + [Flow(5, source_port=40000 + each) for each in range(500)]
-    rack.site.apply(rack.rules({"percent": 10}, {"percent": 50}, health=BRISK))
+    rack.site.apply(rack.rules({"percent": 10}, {"percent": 50}, health=BRISK,
+                               probe=[{"tcp": f"{rack.gray.address}:{PORT}"}]))
     tenth = tap.where(flows, vxlan)
     assert 0.08 <= tenth[:2500].count("gray") / 2500 <= 0.12
     assert 0.08 <= tenth[2500:].count("gray") / 500 <= 0.12
@@ -229,9 +230,16 @@ def test_an_old_switch_is_drained_into_a_new_one(make_rack):
     servers = [backend(host, **{"switch-port": {"tor1": host.port, "tor2": new.add_cable_to(host)}})
                for host in rack.stable]
     site.add_sidecar("b", switch=new, switch_name="tor2", neighbours=[("default", to_old, old.mac)])
-    site.apply(rack.rules({"tenants": [40]}, {"shards": ["0-31"]}, {"everyone": True},
-                          health=BRISK, stable=servers,
-                          gray=[{"switch": "tor2", "mac": new.mac, "switch-port": to_new}]))
+
+    def rules(port, **more):
+        return rack.rules({"tenants": [40], "guests": [{"tenant": 0, "address": old.cpu.address}]},
+                          {"shards": ["0-31"]}, {"everyone": True}, health=BRISK, stable=servers,
+                          gray=[{"switch": "tor2", "mac": new.mac, "switch-port": port}],
+                          probe=[{"tcp": f"{VIP}:{PORT}"}], **more)
+
+    miswired = rules(rack.canary.port, probing={**BRISK, "timeout": "200ms"})
+    site.fails("gray", "apply", site.write(miswired), "--wait", saying="rolled back: probe")
+    site.apply(rules(to_new), "--restart")
     tenants = range(128)
     stream = rack.keep(Stream(rack.tap(), [Flow(tenant) for tenant in tenants]))
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <random>
 #include <set>
+#include <tuple>
 
 #include "switch-ctl/rollout/compile.h"
 #include "switch-ctl/rollout/judge.h"
@@ -36,6 +37,13 @@ std::string File(const std::vector<int>& stable, const std::vector<int>& gray,
   return text + rest;
 }
 
+std::string Drain(const std::string& into, const std::string& first_stage) {
+  return File({1}, {},
+              fmt::format("[[gray]]\nswitch = '{}'\nmac = '02:00:00:00:00:02'\nswitch-port = 47\n"
+                          "[[stage]]\n{}",
+                          into, first_stage));
+}
+
 std::string Hex(const std::string& bytes) {
   std::string hex;
   for (const char byte : bytes) hex += fmt::format("{:02x}", static_cast<unsigned char>(byte));
@@ -64,6 +72,11 @@ class Rollouts : public testing::Test {
     Result<View> view = clock_.BlockOn(loop_, store_.Read(nullptr));
     ASSERT_OK(view);
     view->sidecars = {sidecar_};
+    for (const char* name : {"tor2", "tor3"}) {
+      Report& other = view->sidecars.emplace_back();
+      other.set_sidecar(name);
+      other.set_switch_name(name);
+    }
     view_ = std::make_shared<const View>(std::move(*view));
   }
 
@@ -75,8 +88,18 @@ class Rollouts : public testing::Test {
     co_return co_await store_.Install(view_, rules, change);
   }
 
+  void ReportInPlace() {
+    sidecar_.set_ready(true);
+    sidecar_.mutable_services(0)->set_generation(service().rollout.generation());
+    sidecar_.mutable_services(0)->set_gray_in_use(service().stages_in_force() > 0);
+  }
+
+  Status Try(const std::string& text, bool restart = false) {
+    return clock_.BlockOn(loop_, StartApplying(text, restart));
+  }
+
   void Apply(const std::string& text, bool restart = false) {
-    ASSERT_OK(clock_.BlockOn(loop_, StartApplying(text, restart)));
+    ASSERT_OK(Try(text, restart));
     Reload();
   }
 
@@ -201,7 +224,7 @@ TEST_F(Rollouts, AnEditedFileKeepsThePlaceAndANewVersionBeginsAnew) {
 
 TEST_F(Rollouts, AStagePassesIsHeldAndThenWidens) {
   Apply(File({1}, {2}, "[[stage]]\ntenants = 1\nhold = '5s'\n[[stage]]\ntenants = 2"));
-  Judge judge(clock_.Now());
+  Judge judge;
   const auto first = Weigh(judge, {Kind::kGood, Kind::kGood, Kind::kImpaired, Kind::kGood,
                                    Kind::kBad, Kind::kGood, Kind::kGood, Kind::kGood});
   EXPECT_EQ(std::ranges::count(first, Action::kWait), 7);
@@ -211,7 +234,7 @@ TEST_F(Rollouts, AStagePassesIsHeldAndThenWidens) {
             (std::vector{Action::kWait, Action::kWait, Action::kWiden}));
   Widen();
   Take(Pass(service(), {}));
-  Judge next(clock_.Now());
+  Judge next;
   EXPECT_EQ(Weigh(next, std::vector(500, Kind::kGood)), std::vector(500, Action::kWait));
 }
 
@@ -219,7 +242,7 @@ TEST_F(Rollouts, FailingNowAndThenOrNeverBeingInPlaceRollsBack) {
   Apply(File({1}, {2}, "[[stage]]\ntenants = 1"));
   Take(Pass(service(), {}));
   const auto rounds_survived = [this](std::size_t period, Kind fault) {
-    Judge judge(clock_.Now());
+    Judge judge;
     std::vector rounds(200, Kind::kGood);
     for (std::size_t round = 0; round < rounds.size(); round += period) rounds[round] = fault;
     const auto actions = Weigh(judge, rounds);
@@ -228,7 +251,111 @@ TEST_F(Rollouts, FailingNowAndThenOrNeverBeingInPlaceRollsBack) {
   EXPECT_EQ(rounds_survived(1, Kind::kBad), 2);
   EXPECT_EQ(rounds_survived(4, Kind::kBad), 8);
   EXPECT_EQ(rounds_survived(20, Kind::kBad), 200);
-  EXPECT_EQ(rounds_survived(1, Kind::kUnknown), 59);
+  EXPECT_EQ(rounds_survived(1, Kind::kUnknown), 60);
+}
+
+TEST_F(Rollouts, PatienceRunsFromTheFirstRoundThatCannotBeJudged) {
+  Apply(File({1}, {2}, "[[stage]]\ntenants = 1"));
+  Judge judge;
+  for (const Kind kind : {Kind::kUnknown, Kind::kGood, Kind::kUnknown}) {
+    clock_.Advance(3600s);
+    EXPECT_EQ(judge.Weigh(service(), {kind}, clock_.Now()), Action::kWait);
+  }
+  clock_.Advance(120s);
+  EXPECT_EQ(judge.Weigh(service(), {Kind::kUnknown}, clock_.Now()), Action::kRollBack);
+
+  sidecar_.set_primary(false);
+  Reload();
+  ASSERT_NE(view_->ConductorOf(service()), nullptr) << "a dead switch has no primary";
+  EXPECT_EQ(Inspect(*view_, service(), sidecar_).kind, Kind::kUnknown);
+}
+
+TEST_F(Rollouts, AStageThatHasPassedIsNotPromotedWhileItFalters) {
+  Apply(File({1}, {2, 3}, "[[stage]]\neveryone = true"));
+  Take(Pass(service(), {}));
+  Judge judge;
+  const auto promote = [&](const std::set<int>& down, bool force) {
+    SetDown(down);
+    ReportInPlace();
+    sidecar_.mutable_services(0)->set_note(judge.Doubt(service()));
+    Reload();
+    return PromoteIfSound(*view_, service(), force, "me", {});
+  };
+  EXPECT_TRUE(FailsWith(promote({}, false), ErrorCode::kBusy, "probed again"));
+  Weigh(judge, std::vector(3, Kind::kGood));
+  EXPECT_OK(promote({}, false));
+  EXPECT_TRUE(FailsWith(promote({3}, false), ErrorCode::kBusy, "'b3' is not up"));
+  judge.Weigh(service(), {Kind::kBad, "it hurts"}, clock_.Now());
+  EXPECT_TRUE(FailsWith(promote({}, false), ErrorCode::kBusy, "it hurts"));
+  EXPECT_OK(promote({3}, true));
+  Weigh(judge, std::vector(2, Kind::kGood));
+  EXPECT_TRUE(FailsWith(promote({}, false), ErrorCode::kBusy, "probed again"));
+  Weigh(judge, {Kind::kGood});
+  EXPECT_OK(promote({}, false));
+}
+
+TEST_F(Rollouts, AnEditThatShiftsTheStagesNeedsARestart) {
+  const auto file = [](const std::string& stages) {
+    return "stage = [" + stages + "]\n" + File({1}, {2}, "");
+  };
+  const std::string numbered = "{tenants = 1}, {tenants = 2}, {percent = 5}, {everyone = true}";
+  const std::string named = "{tenants = 1}, {name = 'b', tenants = 2}, {percent = 5}";
+  for (const auto& [before, after, fits] : std::vector<std::tuple<std::string, std::string, bool>>{
+           {numbered, "{tenants = [1, 2]}, {everyone = true}", false},
+           {numbered, "{tenants = 1}, {tenants = 2, percent = 5}, {everyone = true}", false},
+           {numbered, "{tenants = 9}, {tenants = 1}, {tenants = 2}, {everyone = true}", false},
+           {numbered, "{shards = 1}, {percent = 90}", false},
+           {numbered, "{tenants = 1}, {tenants = [2, 3]}, {everyone = true}", true},
+           {numbered, "{tenants = 1}, {tenants = 3}, {percent = 6}, {everyone = true}", true},
+           {named, "{tenants = 1}, {percent = 5}, {name = 'b', tenants = 2}", false},
+           {named, "{name = 'b', tenants = [1, 2]}, {percent = 5}", true}}) {
+    SCOPED_TRACE(after);
+    Apply(file(before), /*restart=*/true);
+    Widen();
+    const Status applied = Try(file(after));
+    EXPECT_TRUE(fits ? applied.has_value()
+                     : static_cast<bool>(FailsWith(applied, ErrorCode::kInvalid, "--restart")));
+  }
+}
+
+TEST_F(Rollouts, StagesThatNothingCouldFailAreRefused) {
+  std::string unchecked = File({1}, {2}, "check = '10.0.1.2:80'\n");
+  unchecked.erase(unchecked.find("health.port"), std::string("health.port = 80").size());
+  unchecked += "[[gray]]\naddress = '10.0.1.3'\nmac = '02:00:00:00:01:03'\nswitch-port = 3\n";
+  EXPECT_OK(Try(unchecked));
+  unchecked += "[[stage]]\ntenants = 7\n";
+  EXPECT_TRUE(FailsWith(Try(unchecked), ErrorCode::kInvalid, "try gray backend '10.0.1.3'"));
+  EXPECT_OK(Try(unchecked + "[[probe]]\ntcp = '10.0.1.3:80'"));
+
+  for (const char* rest : {"tenants = 0", "tenants = 0\n[[probe]]\ntcp = '10.0.1.1:80'",
+                           "tenants = 7\n[[probe]]\ntcp = '192.0.2.10:80'"}) {
+    EXPECT_TRUE(FailsWith(Try(Drain("tor2", rest)), ErrorCode::kInvalid, "through switch 'tor2'"));
+  }
+  EXPECT_OK(Try(Drain("tor2", "tenants = 0\n[[probe]]\ntcp = '192.0.2.10:80'")));
+}
+
+TEST_F(Rollouts, AGraySwitchStaysUntilNothingIsSentToIt) {
+  const std::string rest = "everyone = true\n[[probe]]\nprogram = 'ping'";
+  const std::string without = File({1}, {}, "");
+  std::string moved = without;
+  moved.replace(moved.find("tor1"), 4, "tor2");
+  const auto refused = [this](const std::string& text, const char* why) {
+    return FailsWith(Try(text, /*restart=*/true), ErrorCode::kInvalid, why);
+  };
+  Apply(Drain("tor2", rest));
+  for (const std::string& text : {without, moved, Drain("tor3", rest)}) {
+    EXPECT_TRUE(refused(text, "rollback"));
+  }
+  ReportInPlace();
+  Take(RollBack(service(), "no", {}));
+  EXPECT_TRUE(refused(without, "'tor1' is being programmed"));
+  ReportInPlace();
+  Apply(without);
+
+  Apply(Drain("tor2", rest));
+  Widen();
+  EXPECT_TRUE(refused(without, "rollback"));
+  Apply(moved);
 }
 
 TEST_F(Rollouts, AWriterThatDiesAtAnyStepLeavesWholeRulesAndNoLitter) {

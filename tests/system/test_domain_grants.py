@@ -173,11 +173,13 @@ def test_another_user_gets_nothing_from_any_socket_or_file(host):
         for uid in NOBODY, QEMU_UID:
             assert host.run(*become(uid), *command, check=False).returncode == 1
 
-    # The two sockets that decide for themselves are all that can even be opened.
+    # All that opens is the two sockets, which decide for themselves, and a public certificate.
     inside = ["/run/ark", *(f"/run/ark/{each.relative_to(cluster.dir)}"
                             for each in cluster.dir.rglob("*"))]
     script = 'for each; do if [ -r "$each" ] || [ -w "$each" ]; then echo "$each"; fi; done'
     assert len(inside) > 30
     assert sorted(host.run(*become(NOBODY), "sh", "-c", script, "sh", *inside).stdout.split()) == [
-        "/run/ark/agent.sock", "/run/ark/nbd.sock"]
+        "/run/ark/agent.sock", "/run/ark/credentials", "/run/ark/credentials/ca.pem",
+        "/run/ark/nbd.sock"]
+    assert "PRIVATE" not in (cluster.dir / "credentials/ca.pem").read_text()
     assert stat.S_IMODE(os.stat(cluster.dir).st_mode) == 0o711

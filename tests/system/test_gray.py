@@ -101,7 +101,8 @@ def test_refused_rules_leave_the_switch_alone_and_one_new_rule_is_one_update(rac
     before = rack.switch.control()["updates"]
     for rules, saying in [
         (rack.rules({"tenants": [7]}, {"tenants": ["5-9"]}), r"\d+: tenant 7 overlaps .* on line"),
-        (rack.rules({"tenants": [7]}, service="other"), r"3: .* already a VIP of service 'gateway'"),
+        (rack.rules({"tenants": [7]}, service="other"),
+         r"3: .* already a VIP of service 'gateway'"),
         (rack.rules({"tenants": [7]}, switch="tor9"), r"1: no sidecar runs for switch 'tor9'"),
         (rack.rules({"tenants": [7]}, {"tenants": ["100-140000"]}), r"1: .*gray_tenant.* 131072"),
         (rack.rules({"name": "renamed", "tenants": [7]}), r"\d+: .* at stage '1'.*--restart"),

@@ -36,8 +36,9 @@ class Instance:
     def __init__(self, name):
         self.name = name
         who = grpc.unary_unary_rpc_method_handler(lambda *_: name.encode())
-        self.server = grpc.server(ThreadPoolExecutor(2), options=[("grpc.so_reuseport", 0)], handlers=[
-            grpc.method_handlers_generic_handler("shop.Shop", {"Who": who})])
+        handler = grpc.method_handlers_generic_handler("shop.Shop", {"Who": who})
+        self.server = grpc.server(ThreadPoolExecutor(2), [handler],
+                                  options=[("grpc.so_reuseport", 0)])
         self.address = f"127.0.0.1:{self.server.add_insecure_port('127.0.0.1:0')}"
         self.server.start()
 
@@ -52,7 +53,8 @@ class Shop:
             "server_uri": address, "channel_creds": [{"type": "insecure"}],
             "server_features": ["xds_v3"]}]}
         self._client = subprocess.Popen(
-            [sys.executable, "-c", CLIENT], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True,
+            [sys.executable, "-c", CLIENT], stdin=subprocess.PIPE, stdout=subprocess.PIPE,
+            text=True,
             env=os.environ | {"GRPC_XDS_BOOTSTRAP_CONFIG": json.dumps(bootstrap),
                               "GRPC_CLIENT_CHANNEL_BACKUP_POLL_INTERVAL_MS": "20",
                               "no_grpc_proxy": "127.0.0.1"})
@@ -190,7 +192,8 @@ def test_ark_tries_a_new_manager_on_one_account_and_only_administrators_change_r
         assert (address, "done", "remove volume 'of-qa'") in acts
         assert [outcome for daemon, outcome, _ in acts if daemon == sidecar.address] == [
             "done", *["refused"] * 4]
-        discover = "/envoy.service.discovery.v3.AggregatedDiscoveryService/StreamAggregatedResources"
+        discover = ("/envoy.service.discovery.v3.AggregatedDiscoveryService"
+                    "/StreamAggregatedResources")
         for plain in (False, True):
             with Caller(cluster, sidecar.address, plain=plain) as stranger:
                 with pytest.raises(grpc.RpcError, match="UNAVAILABLE"):

@@ -18,6 +18,7 @@
 #include "frontends/vhost-user/paths.h"
 #include "frontends/vhost-user/server.h"
 #include "proto/agent/socket.h"
+#include "proto/control/credential_keeper.h"
 #include "proto/control/manager_client.h"
 
 namespace ark {
@@ -143,6 +144,8 @@ Status Serve(Invocation& call) {
   ARK_ASSIGN(vhost::Export served, FindExport(call));
   InitDaemon("ark-vhost-user");
   served.is_superseded = [&call](const NbdClaim& claim) {
+    // This process may have outlived the credential that it started with.
+    UseCommandCredential(call.ark_dir());
     v1::GetVolumeRequest request;
     request.set_name(claim.volume);
     const auto found = ManagerClient(call.ark_dir()).Call(manager_rpc::kGetVolume, request);

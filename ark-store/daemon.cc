@@ -212,7 +212,7 @@ class StoreDaemon {
         const std::scoped_lock lock(mutex_);
         id_ = registered->store();
         cluster_ = ClusterId(registered->cluster());
-        service_.set_cluster(cluster_);
+        service_.Join(cluster_, id_, *manager_);
         link_ = std::make_unique<StoreLink>(*manager_,
                                             [this](const auto& catalog) { OnCatalog(catalog); });
         break;

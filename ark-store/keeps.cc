@@ -48,6 +48,15 @@ void RemoveByIds(spb::Manifest& manifest, const auto& list) {
            [&](const spb::Hold& hold) { return ids.contains(hold.id()); });
 }
 
+// Removing either would take both.
+Status CheckIdIsFree(const spb::Manifest& manifest, std::uint64_t id) {
+  if (id == 0 || (std::ranges::count(manifest.pins(), id, &spb::Pin::id) == 0 &&
+                  std::ranges::count(manifest.holds(), id, &spb::Hold::id) == 0)) {
+    return {};
+  }
+  return Error(ErrorCode::kExists, "another snapshot or hold has that id");
+}
+
 Status AddSnapshot(spb::Manifest& manifest, const spb::Pin& wanted) {
   ARK_TRY(CheckSnapshotName(wanted.snapshot()));
   const Stamp stamp = FromMessage(wanted.stamp());
@@ -60,6 +69,7 @@ Status AddSnapshot(spb::Manifest& manifest, const spb::Pin& wanted) {
     if (same_point && other.time() == wanted.time()) return {};
     return Error(ErrorCode::kExists, "a snapshot of that name exists");
   }
+  ARK_TRY(CheckIdIsFree(manifest, wanted.id()));
   if (!IsPoint(manifest, manifest.state(), stamp)) {
     return Error(ErrorCode::kOutOfRange, "the store does not hold that point");
   }
@@ -101,6 +111,7 @@ Status AddHold(spb::Manifest& manifest, const spb::Hold& wanted) {
   EraseIf(manifest.mutable_holds(), [&](const spb::Hold& hold) {
     return hold.id() == wanted.id() && hold.tag() == wanted.tag();
   });
+  ARK_TRY(CheckIdIsFree(manifest, wanted.id()));
   ARK_TRY(ReleaseHold(manifest, wanted.tag()));
   if (manifest.holds_size() >= kHoldsMax) {
     return Error(ErrorCode::kNoSpace, fmt::format("a volume has at most {} holds", kHoldsMax));

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "proto/history/messages.h"
+#include "proto/history/removals.h"
 
 namespace ark {
 namespace {
@@ -31,7 +32,7 @@ Status CopyOrphans(Store& store, const std::vector<Colleague>& stores,
                    const std::function<Feeding(const HistoryKey&)>& feeding) {
   std::map<HistoryKey, std::set<std::uint32_t>> holders;
   std::map<HistoryKey, std::vector<spb::History>> theirs;
-  std::set<std::uint64_t> removed;
+  Removals removed;
   std::set<std::uint64_t> in_use;
   Store::Peers peers;
   bool all_takers_answered = true;
@@ -44,7 +45,7 @@ Status CopyOrphans(Store& store, const std::vector<Colleague>& stores,
     all_takers_answered = all_takers_answered && (reply || colleague.draining);
     if (!reply) continue;
     if (colleague.api != nullptr) peers.push_back(colleague.api);
-    removed.insert(reply->removed().begin(), reply->removed().end());
+    removed.Add(*reply);
     for (const spb::History& history : reply->histories()) {
       const HistoryKey key = KeyOf(history.facts(), history.lane());
       if (feeding(key) == Feeding::kNone) holders[key].insert(colleague.id);
@@ -62,7 +63,8 @@ Status CopyOrphans(Store& store, const std::vector<Colleague>& stores,
     if (Status copied = store.CopyHistory(key, peers); outcome) outcome = std::move(copied);
   }
   for (const auto& [key, others] : theirs) {
-    Status done = store.Reconcile(key, others, removed, feeding(key) == Feeding::kHere, peers);
+    Status done =
+        store.Reconcile(key, others, removed.Of(key), feeding(key) == Feeding::kHere, peers);
     if (outcome) outcome = std::move(done);
   }
   if (all_answered) store.ForgetRemovals(in_use);

@@ -14,6 +14,7 @@
 #include "ark-store/volume_history.h"
 #include "base/log.h"
 #include "proto/history/messages.h"
+#include "proto/history/removals.h"
 
 namespace ark {
 namespace {
@@ -225,7 +226,7 @@ Result<spb::QueryReply> Store::Query(const spb::QueryRequest& request) {
   for (const auto& history : Named(request.name())) {
     *reply.add_histories() = history->Describe(request);
     history->Inspect([&](const spb::Manifest& manifest, const spb::StreamState& /*state*/) {
-      reply.mutable_removed()->MergeFrom(manifest.removed());
+      TellRemovals(history->key(), manifest.removed(), reply);
     });
   }
   reply.set_data_address(data_address_);
@@ -235,7 +236,7 @@ Result<spb::QueryReply> Store::Query(const spb::QueryRequest& request) {
   for (const auto& [key, error] : unreadable_) reply.add_unreadable(error.message());
   for (const auto& [key, manifest] : erased_) {
     if (!request.name().empty() && manifest->facts().name() != request.name()) continue;
-    reply.mutable_removed()->MergeFrom(manifest->removed());
+    TellRemovals(key, manifest->removed(), reply);
   }
   if (!usage_.empty()) {
     const auto& [then, used] = usage_.front();

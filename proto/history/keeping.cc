@@ -8,6 +8,7 @@
 #include "base/text/quantities.h"
 #include "proto/history/copies.h"
 #include "proto/history/history.h"
+#include "proto/history/removals.h"
 
 namespace ark {
 namespace {
@@ -183,7 +184,7 @@ Status HistoryClient::CreateHold(const std::string& name, const TimelineHold& ho
     return Error(ErrorCode::kUnavailable, missing);
   }
   spb::KeepRequest request;
-  request.mutable_add_hold()->set_id(NewKeepId());
+  request.mutable_add_hold()->set_id(NewKeepId() | kGuardedIdBit);
   request.mutable_add_hold()->set_tag(hold.tag);
   request.mutable_add_hold()->set_since(NanosOf(hold.since.value_or(WallTime{})));
   return KeepAll(CopiesOf(survey.volumes), request);

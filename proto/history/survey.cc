@@ -10,6 +10,7 @@
 
 #include "base/text/times.h"
 #include "proto/history/group_timeline.h"
+#include "proto/history/removals.h"
 
 namespace ark {
 namespace {
@@ -243,7 +244,7 @@ bool MayHaveMissed(const spb::History& history, WallTime time, Stamp since) {
 
 std::uint64_t NewKeepId() {
   std::random_device source;
-  return std::uniform_int_distribution<std::uint64_t>(1)(source);
+  return std::uniform_int_distribution<std::uint64_t>(1, kGuardedIdBit - 1)(source);
 }
 
 std::string DescribeMissingLane(const SurveyedVolume& volume) {
@@ -278,10 +279,10 @@ Result<Survey> TakeSurvey(const std::vector<std::shared_ptr<StoreApi>>& stores, 
                                  [&] { return store->Query(query); }));
   }
   Survey survey;
-  std::set<std::uint64_t> removed;
+  Removals removed;
   for (std::size_t i = 0; i < stores.size(); ++i) {
     if (auto reply = replies[i].get()) {
-      removed.insert(reply->removed().begin(), reply->removed().end());
+      removed.Add(*reply);
       Add(survey, *stores[i], std::move(*reply));
     } else {
       survey.silent.push_back(reply.error().message());
@@ -293,7 +294,7 @@ Result<Survey> TakeSurvey(const std::vector<std::shared_ptr<StoreApi>>& stores, 
   }
   for (SurveyedVolume& volume : survey.volumes) {
     for (LaneCopies& copies : volume.lanes) {
-      for (HistoryCopy& copy : copies) HideRemoved(copy, removed);
+      for (HistoryCopy& copy : copies) HideRemoved(copy, removed.Of(KeyOf(volume.facts, 0)));
     }
   }
   std::ranges::stable_sort(survey.volumes, {},

@@ -36,6 +36,15 @@ def wait_until(condition, what, timeout=PATIENCE):
     return value
 
 
+def crc32c(data):
+    crc = 0xFFFFFFFF
+    for byte in data:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+    return crc ^ 0xFFFFFFFF
+
+
 def run(*command, check=True, timeout=PATIENCE, **options):
     """Runs a program with its output captured as text, and without a terminal."""
     if "input" not in options:

@@ -10,7 +10,7 @@ import time
 import zlib
 from pathlib import Path
 
-from harness import MIB, PATIENCE, run, wait_until
+from harness import MIB, PATIENCE, crc32c, run, wait_until
 from virt.fixtures import host, site  # noqa: F401
 from virt.guests import STOCK, ark_disk, bare, emulator_of, linux
 
@@ -20,15 +20,6 @@ from virt.guests import STOCK, ark_disk, bare, emulator_of, linux
 def file_disk(path, target, form):
     return f"""<disk type='file'><driver name='qemu' type='{form}'/><source file='{path}'/>
                <target dev='{target}' bus='virtio'/></disk>"""
-
-
-def crc32c(data):
-    crc = 0xFFFFFFFF
-    for byte in data:
-        crc ^= byte
-        for _ in range(8):
-            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
-    return crc ^ 0xFFFFFFFF
 
 
 def group(cluster, name):

@@ -3,12 +3,13 @@ administrator."""
 
 import re
 import shutil
+import struct
 import time
 
 import pytest
 
 from callers import PROTOS, Caller, body_of, grpc_ports, messages
-from harness import ROOT, Cluster, run, wait_until
+from harness import ROOT, Cluster, crc32c, run, wait_until
 
 MEMBERS = {"administrator", "hypervisor", "read-only", "manager", "storage", "switch"}
 ADMINISTERS = {"administrator", "manager"}
@@ -74,6 +75,25 @@ def facts_of(cluster, name, **changes):
     history, = reply.histories
     history.facts.MergeFrom(store.Facts(**changes))
     return history.facts
+
+
+def gap_at(history, epoch, sequence=0):
+    """An append that moves the history's head there."""
+    table = struct.pack("<IIQQqQQ", 10, 0, epoch, sequence, time.time_ns(), 0, history.facts.size)
+    rest = struct.pack("<HH6I", 1, 0, 1, 0, 0, len(table), len(table), crc32c(table))
+    return messages("store").AppendRequest(
+        key=key_of(history.facts), serial=history.position.serial,
+        batches=[b"ARKB" + struct.pack("<I", crc32c(rest)) + rest + table])
+
+
+def key_of(facts):
+    return {"cluster": facts.cluster, "volume": facts.volume}
+
+
+def histories_at(caller, name):
+    store = messages("store")
+    return store.QueryReply.FromString(
+        caller.call("Store/Query", store.QueryRequest(name=name))).histories
 
 
 def test_every_method_admits_its_roles_and_no_other(own):
@@ -144,6 +164,88 @@ def test_a_hypervisor_destroys_nothing_and_is_no_other_node(own):
         request.add_snapshot.CopyFrom(history.pins[0])
         caller.call("Store/Keep", request)
     assert len(own.json("snapshot", "ls", name)) == len(own.json("hold", "ls", name)) == 1
+
+
+def test_a_hypervisor_cannot_remove_or_hide_by_means_of_a_decoy(own):
+    name, store = own.create("8M"), messages("store")
+    own.qemu_io(name, "write 0 4k")
+    own.ark("snapshot", "create", f"{name}@kept")
+    own.ark("hold", "create", name, "case")
+    with Caller(own, grpc_ports(own)["store-1"], own.files["hypervisor"]) as caller:
+        victim, = histories_at(caller, name)
+        key, hold = key_of(victim.facts), victim.holds[0].id
+        for number, each in enumerate((victim.pins[0].id, hold)):
+            pin = f"ark-restore.1.{number}"
+            caller.call("Store/Keep",
+                        store.KeepRequest(key=key, add_snapshot={"snapshot": pin, "id": each}))
+            caller.call("Store/Keep", store.KeepRequest(key=key, remove_snapshot=pin))
+        assert "not for snapshots" in caller.failure("Store/Keep", store.KeepRequest(
+            key=key, add_snapshot={"snapshot": "decoy", "id": hold}))
+        assert len(own.json("snapshot", "ls", name)) == len(own.json("hold", "ls", name)) == 1
+
+        own.ark("rm", name, "--yes")
+        own.ark("create", name, "8M")
+        heir, = wait_until(lambda: [each.facts for each in histories_at(caller, name)
+                                    if each.facts.volume != victim.facts.volume], "its history")
+        assert "has a snapshot of that name" in caller.failure("Store/Keep", store.KeepRequest(
+            key=key_of(heir), add_snapshot={"snapshot": "kept", "id": 1}))
+
+
+def test_a_hypervisor_opens_no_history_that_the_manager_has_not_placed(own):
+    name, store = own.create("8M"), messages("store")
+    own.qemu_io(name, "write 0 4k")
+    own.ark("sync", name)
+    true = facts_of(own, name)
+    with Caller(own, grpc_ports(own)["store-1"], own.files["hypervisor"]) as caller:
+        for request in (store.OpenRequest(facts=facts_of(own, name, volume=true.volume + 1)),
+                        store.OpenRequest(facts=facts_of(own, name, lanes=2), lane=1)):
+            assert "has not given this store" in caller.failure("Store/Open", request)
+        assert len(histories_at(caller, name)) == 1
+
+
+def test_a_hypervisor_cannot_shut_out_a_volumes_writers(cluster, scratch):
+    name, credential = cluster.create("8M"), scratch / "other"
+    cluster.ark("credential", "issue", "other", "--role", "hypervisor", "--output", credential)
+    cluster.qemu_io(name, "write 0 4k")
+    with Caller(cluster, grpc_ports(cluster)["store-1"], credential) as caller:
+
+        def refusal(epochs, sequence=0):
+            def attempt():
+                history, = histories_at(caller, name)
+                request = gap_at(history, history.facts.writer_epoch + epochs, sequence)
+                failure = caller.failure("Store/Append", request)
+                return "open it again" not in failure and (failure or "taken")
+            return wait_until(attempt, "an append at the history's position")
+
+        with cluster.open(name):
+            cluster.ark("sync", name)
+            wait_until(lambda: histories_at(caller, name)[0].facts.writer_epoch >= 2, "the writer")
+            assert "writes that volume" in refusal(0, 2**64 - 1)
+            for epochs in 1, 2**63:
+                assert "knows of no writer" in refusal(epochs)
+        # Without a manager it may have missed a few writers.
+        cluster.kill("manager")
+        assert "knows of no writer" in refusal(17)
+        assert refusal(16) == "taken"
+        assert "knows of no writer" in refusal(17)
+
+
+def test_a_store_that_lags_takes_a_new_writers_history_without_a_manager(cluster):
+    name, store = cluster.create("8M"), grpc_ports(cluster)["store-1"]
+    cluster.qemu_io(name, "write 0 4k")
+    cluster.ark("sync", name)
+    before = facts_of(cluster, name).writer_epoch
+    credential = cluster.credential("hypervisor")
+    cluster.freeze("store-1")
+    with cluster.open(name) as guest, Caller(cluster, store, credential) as at:
+        cluster.kill("manager")
+        cluster.thaw("store-1")
+        guest("write 0 4k")
+
+        def has_the_write():
+            point = histories_at(at, name)[0].position.complete
+            return point.epoch > before and point.sequence > 0
+        wait_until(has_the_write, "the store to get the write")
 
 
 def test_the_audit_log_names_who_destroyed_what_and_who_was_refused(own):

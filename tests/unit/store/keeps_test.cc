@@ -174,6 +174,34 @@ TEST_F(Keeps, ASnapshotThatCannotBeCopiedIsReportedUntilItIsRemoved) {
   EXPECT_EQ(rig_.store(0).Health().problems, Names());
 }
 
+TEST_F(Keeps, ARemovalTakesNothingOfAnotherVolumeWithTheSameId) {
+  ASSERT_OK(Snapshot("kept"));
+  ASSERT_OK(rig_.client().CreateHold("disk", {"audit"}, {}));
+  const spb::History victim = rig_.store().Query({})->histories(0);
+  VolumeFacts other = rig_.facts;
+  other.volume = VolumeId(rig_.facts.volume.value + 1);
+  other.name = "other";
+  ASSERT_OK(rig_.store().Open(other, 0));
+  for (const std::uint64_t id : {victim.pins(0).id(), victim.holds(0).id()}) {
+    spb::KeepRequest request;
+    *request.mutable_key() = ToMessage(rig_.key());
+    request.mutable_add_snapshot()->set_snapshot("decoy");
+    request.mutable_add_snapshot()->set_id(id);
+    EXPECT_TRUE(FailsWith(rig_.store().Keep(request), ErrorCode::kExists, "that id"));
+    request.mutable_key()->set_volume(other.volume.value);
+    ASSERT_OK(rig_.store().Keep(request));
+    request.set_remove_snapshot("decoy");
+    ASSERT_OK(rig_.store().Keep(request));
+  }
+  const auto all = rig_.client().List();
+  ASSERT_OK(all);
+  EXPECT_EQ(all->front().holds.size(), 1);
+  for (const std::size_t index : {0, 1}) {
+    Compare(index);
+    EXPECT_EQ(KeptBy(index), (Names{"kept", "audit"}));
+  }
+}
+
 TEST_F(Keeps, AHoldIsRefusedIfALaneCannotHearOfIt) {
   VolumeFacts wide = rig_.facts;
   wide.volume = VolumeId(2);

@@ -55,18 +55,21 @@ print(*(o["value"] for o in json.load(sys.stdin) if o["name"] == sys.argv[1]))' 
 prepare() {
   "$root/tools/install-packages" build "$@"
   "$root/tools/fetch-deps" qemu fio
-  # Left to themselves these two would be left out silently where their headers are missing.
+  # Left to themselves these would be left out silently where their headers are missing.
   local required=(-Dqemu=enabled -Dfio=enabled -Drados=enabled)
   if [[ ! -f $build/build.ninja ]]; then
     say "Configuring $build"
     # Line tables give usable backtraces, and compile much faster than full debug information.
     CC='ccache gcc' CXX='ccache g++' CC_LD=mold CXX_LD=mold quietly meson setup "$build" "$root" \
       -Doptimization=2 -Ddebug=false -Dc_args=-g1 -Dcpp_args=-g1 "${required[@]}"
-  elif [[ $(build_option qemu) != enabled || $(build_option fio) != enabled ||
+  fi
+  # First, since a folder from an older checkout may not know the options yet.
+  quietly ninja -C "$build" build.ninja
+  if [[ $(build_option qemu) != enabled || $(build_option fio) != enabled ||
     $(build_option rados) != enabled ]]; then
     quietly meson configure "$build" "${required[@]}"
+    quietly ninja -C "$build" build.ninja
   fi
-  quietly ninja -C "$build" build.ninja
 }
 
 # Like prepare, for scripts that must not use a developer's debug or sanitizer build.

@@ -7,7 +7,7 @@ if not have_vhost_user
   subdir_done()
 endif
 
-vhost_user_needs = [claims_dep, grants_dep, restore_dep]
+vhost_user_needs = [claims_dep, grants_dep, point_format_dep, restore_dep]
 vhost_user_dep = declare_dependency(
   dependencies: vhost_user_needs,
   link_with: static_library(

@@ -12,8 +12,13 @@
 #include <array>
 #include <cerrno>
 #include <csignal>
+#include <future>
 #include <random>
+#include <thread>
 
+#include "base/codec.h"
+#include "base/crc32c.h"
+#include "base/epoll_reactor.h"
 #include "base/log.h"
 #include "base/text/quantities.h"
 #include "client/claims/claims.h"
@@ -21,6 +26,8 @@
 #include "frontends/vhost-user/relay.h"
 #include "proto/agent/grants.h"
 #include "proto/agent/peer.h"
+#include "proto/agent/socket.h"
+#include "proto/history/point.h"
 
 namespace ark::vhost {
 namespace {
@@ -30,6 +37,7 @@ constexpr std::string_view kClaimsFolder = "claims";
 constexpr Duration kReviewInterval = 2s;
 constexpr int kStrikesMax = 4;
 constexpr Duration kRetryDelay = 1s;
+constexpr Duration kResolveLimit = 20s;
 constexpr int kHoldingPollMs = 2;
 
 Result<sockaddr_un> AddressOf(const std::string& path) {
@@ -56,6 +64,24 @@ std::uint64_t NewTenure() {
   return std::uniform_int_distribution<std::uint64_t>(1)(device);
 }
 
+// Stands in for the tenure of a point's reader: a snapshot's name can pass to another instant.
+Result<std::uint64_t> FingerprintOf(const Export& served) {
+  ARK_ASSIGN(const auto reactor, EpollReactor::Create());
+  ARK_ASSIGN(const std::string reply,
+             reactor->BlockOn(AskAgent(*reactor, served.ark_dir, AgentOp::kOpenPoint, served.name,
+                                       kResolveLimit)));
+  ARK_ASSIGN(const PointDescriptor point, DecodePoint(AsBytes(reply)));
+  const auto instant = static_cast<std::uint64_t>(point.time.time_since_epoch().count());
+  return (instant ^ (std::uint64_t{Crc32c(BytesOf(point.volume))} << 32)) | std::uint64_t{1} << 63;
+}
+
+bool IsTrusted(const ucred& peer) { return peer.uid == 0 || peer.uid == geteuid(); }
+
+Result<std::string> AskForGrant(const std::string& ark_dir, const ucred& peer) {
+  if (IsTrusted(peer)) return std::string();
+  return AskOnBehalf(ark_dir, peer.uid, peer.pid, AgentOp::kListGrants, {});
+}
+
 // One connection of a guest. Once it has spoken it gets a daemon, and once that is ready, a relay.
 struct Guest {
   Fd socket;
@@ -69,6 +95,7 @@ struct Guest {
   BootTime next_attempt{};
   std::unique_ptr<Backend> backend{};
   std::optional<Relay> relay{};
+  std::future<Result<std::string>> review{};  // The agent's answer about its grant.
 
   // Whether its next message can be taken.
   bool heard() const { return relay ? !relay->holding() : !spoke; }
@@ -122,11 +149,13 @@ class Server {
 
   // Whether it may write. kDenied only if it is known to have no grant.
   Result<bool> CheckGrant(const Guest& guest) const {
+    return JudgeGrant(guest, AskForGrant(served_.ark_dir, guest.peer));
+  }
+
+  Result<bool> JudgeGrant(const Guest& guest, const Result<std::string>& reply) const {
     const bool live = point_.kind == PointName::Kind::kLive;
     const ucred& peer = guest.peer;
-    if (peer.uid == 0 || peer.uid == geteuid()) return live;
-    const Result<std::string> reply =
-        AskOnBehalf(served_.ark_dir, peer.uid, peer.pid, AgentOp::kListGrants, {});
+    if (IsTrusted(peer)) return live;
     // The answer is about whichever process has the pid now.
     if (NbdClient::Of(peer.pid).birth != guest.process.birth || PeerHasEnded(guest.socket.get())) {
       return Error(ErrorCode::kDenied, guest.process.Describe() + " has ended");
@@ -186,8 +215,18 @@ class Server {
     return {};
   }
 
+  Status CheckSamePoint(const Guest& guest) const {
+    if (point_.kind == PointName::Kind::kLive) return {};
+    ARK_ASSIGN(const std::uint64_t fingerprint, FingerprintOf(served_));
+    if (fingerprint == guest.claim.tenure) return {};
+    return Error(ErrorCode::kFenced, "the name now means another point; restart the guest");
+  }
+
   Status StartBackend(Guest& guest) const {
     ARK_ASSIGN(guest.writes, CheckGrant(guest));
+    if (!guest.claimed && point_.kind != PointName::Kind::kLive) {
+      ARK_ASSIGN(guest.claim.tenure, FingerprintOf(served_));
+    }
     const Backend::Options options{guest.peer, guest.writes ? guest.claim.tenure : 0,
                                    guest.claimed};
     ARK_ASSIGN(guest.backend, Backend::Start(served_, options));
@@ -198,7 +237,9 @@ class Server {
   // the disk is kept waiting for as long as there is hope.
   Status TryAgain(Guest& guest, const Error& why) {
     guest.backend.reset();
-    if (!guest.claimed || why.code() == ErrorCode::kDenied) return why;
+    if (!guest.claimed || why.code() == ErrorCode::kDenied || why.code() == ErrorCode::kFenced) {
+      return why;
+    }
     if (guest.writes && served_.is_superseded(guest.claim)) {
       return Error(
           ErrorCode::kFenced,
@@ -222,6 +263,7 @@ class Server {
     }
     if (!backend_speaks) return {};
     if (!guest.backend->IsReady()) return TryAgain(guest, Ended(guest));
+    if (const Status same = CheckSamePoint(guest); !same) return TryAgain(guest, same.error());
     // Not sooner: a tenure that has never had the volume could not be resumed.
     if (!guest.claimed) ARK_TRY(SaveClaim(folder_, guest.claim, kClaimsFolder));
     guest.claimed = true;
@@ -246,12 +288,25 @@ class Server {
   }
   static Error Left() { return {ErrorCode::kNotFound, "it has left"}; }
 
-  // While the agent is away, the guest keeps what it has.
+  // Judges the last answer and asks again. While the agent is away or hangs, the guest keeps what
+  // it has, and its messages are relayed.
   Status Review(Guest& guest) const {
-    const Result<bool> granted =
-        guest.spoke ? CheckGrant(guest) : Error(ErrorCode::kDenied, "it says nothing");
+    Result<bool> granted = true;
+    if (!guest.spoke) {
+      granted = Error(ErrorCode::kDenied, "it says nothing");
+    } else if (guest.review.valid()) {
+      if (guest.review.wait_for(0s) != std::future_status::ready) return {};
+      granted = JudgeGrant(guest, guest.review.get());
+    }
     guest.strikes = granted.Is(ErrorCode::kDenied) ? guest.strikes + 1 : 0;
-    return guest.strikes < kStrikesMax ? Status() : granted.error();
+    if (guest.strikes >= kStrikesMax) return granted.error();
+    if (guest.spoke && !IsTrusted(guest.peer)) {
+      std::packaged_task<Result<std::string>()> asking(
+          [ark_dir = served_.ark_dir, peer = guest.peer] { return AskForGrant(ark_dir, peer); });
+      guest.review = asking.get_future();
+      std::thread(std::move(asking)).detach();
+    }
+    return {};
   }
 
   // The daemon ends before the guest hears of it, and so before it can ask for another.

@@ -132,6 +132,31 @@ def test_guest_does_not_come_back_to_a_volume_that_another_has_written(shared):
     shared.ark("vhost-user", "stop", name)
 
 
+def test_guest_does_not_come_back_to_a_snapshot_that_was_made_anew(shared):
+    name = shared.create("4M")
+    point = f"{name}@nightly"
+
+    def snapshot(letter):
+        shared.qemu_io(name, f"write -P {ord(letter)} 0 4k")
+        shared.ark("snapshot", "create", point)
+
+    read = "dd if=/dev/vda bs=4096 count=1 iflag=direct 2>/dev/null | head -c 1"
+    snapshot("a")
+    server = shared.json("vhost-user", "start", point)
+    guest = VhostGuest(shared, server["socket"])
+    assert guest(f"{read}; echo") == "a\n"
+    kill(daemon_of(server))
+    assert guest(f"{read}; echo") == "a\n"
+    shared.ark("vhost-user", "stop", point)
+    shared.ark("snapshot", "rm", point, "--yes")
+    snapshot("b")
+    guest(f"({read} >/read; touch /done) &")
+    shared.ark("vhost-user", "start", point)
+    wait_until(lambda: "another point" in log_of(shared, point), "the refusal")
+    guest("[ ! -e /done ]")
+    shared.ark("vhost-user", "stop", point)
+
+
 def test_bad_input_is_refused(shared):
     name = shared.create("1M")
     shared.ark("create", "n" * 100, "1M")

@@ -66,7 +66,8 @@ std::unique_ptr<Caller> ClusterClient::Dial(Route route, std::uint8_t flags, Net
 
 // Every other attempt is direct.
 const Server* ClusterClient::ChooseRelay(const Server& server, std::size_t failures) const {
-  if (failures % 2 == 0 || !server.up) return nullptr;
+  // A relay is reached over TCP.
+  if (failures % 2 == 0 || !server.up || (rdma_ != nullptr && !rdma_->fallback)) return nullptr;
   for (std::size_t step = 0; step < map_.servers.size(); ++step) {
     const Server& other = map_.servers[(failures / 2 + step) % map_.servers.size()];
     if (other.up && other.id != server.id) return &other;

@@ -24,7 +24,7 @@ def run_section(settings: Settings, report: Report) -> None:
             volume.name = name
             volume.fill()
             targets.append(volume)
-        runs = speed.interleave(targets, settings.scale)
+        runs = speed.interleave(targets, settings.scale, speed.PHASES)
     report.sections["encryption"] = [asdict(run) for run in runs.runs]
 
     rows = []

@@ -51,3 +51,27 @@ def test_c_program_builds_against_the_installed_library(prefix, tmp_path):
     run(*without_checkout("gcc", "-o", tmp_path / "example", tmp_path / "example.c", *flags))
     libraries = output_of("ldd", tmp_path / "example", LD_LIBRARY_PATH=str(prefix / "lib"))
     assert str(prefix / "lib/libark.so") in libraries and "not found" not in libraries
+
+
+@pytest.mark.long
+def test_ark_builds_and_serves_without_any_optional_part(make_cluster):
+    # Beside the usual folder, so that most objects come from ccache.
+    folder = BUILD_DIR.with_name(f"{BUILD_DIR.name}-minimal")
+    environment = {**os.environ, "CC": "ccache gcc", "CXX": "ccache g++", "CC_LD": "mold",
+                   "CXX_LD": "mold", "CCACHE_BASEDIR": str(ROOT)}
+    shutil.rmtree(folder, ignore_errors=True)
+    try:
+        run("meson", "setup", folder, ROOT, "-Dauto_features=disabled", "-Dtests=false",
+            "-Doptimization=2", "-Ddebug=false", "-Dc_args=-g1", "-Dcpp_args=-g1", env=environment)
+        run("ninja", "-C", folder, "-j", os.cpu_count(), env=environment, timeout=3000)
+        cluster = make_cluster(program=folder / "cli/ark")
+        cluster.up()
+        name = cluster.create("1M")
+        cluster.ark("export", name, cluster.dir / "image")
+        assert (cluster.dir / "image").read_bytes() == bytes(1 << 20)
+        for command in ("gray", "map", "vhost-user"):
+            cluster.fails(command, saying="unknown command", status=2)
+        cluster.fails("pool", "create", "other", "--ceph", "rbd", saying="built without")
+        cluster.ark("down")
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

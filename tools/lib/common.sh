@@ -48,7 +48,7 @@ quietly() {
 build_option() {
   meson introspect --buildoptions "$build" | python3 -c '
 import json, sys
-print(*(o["value"] for o in json.load(sys.stdin) if o["name"] == sys.argv[1]))' "$1"
+print(*(o["value"] for o in json.load(sys.stdin) if o["name"] in sys.argv[1:]))' "$@"
 }
 
 # Installs the build set of packages and the sets given, and configures the build folder.
@@ -56,7 +56,8 @@ prepare() {
   "$root/tools/install-packages" build "$@"
   "$root/tools/fetch-deps" qemu fio
   # Left to themselves these would be left out silently where their headers are missing.
-  local required=(-Dqemu=enabled -Dfio=enabled -Drados=enabled)
+  local features=(qemu fio rados rdma switch ublk vhost-user) feature required=()
+  for feature in "${features[@]}"; do required+=("-D$feature=enabled"); done
   if [[ ! -f $build/build.ninja ]]; then
     say "Configuring $build"
     # Line tables give usable backtraces, and compile much faster than full debug information.
@@ -65,8 +66,7 @@ prepare() {
   fi
   # First, since a folder from an older checkout may not know the options yet.
   quietly ninja -C "$build" build.ninja
-  if [[ $(build_option qemu) != enabled || $(build_option fio) != enabled ||
-    $(build_option rados) != enabled ]]; then
+  if [[ $(build_option "${features[@]}") =~ auto|disabled ]]; then
     quietly meson configure "$build" "${required[@]}"
     quietly ninja -C "$build" build.ninja
   fi

@@ -148,15 +148,15 @@ class TlsStream final : public Stream, private Stream::Receiver {
   };
 
   void Configure() {
-    static const Shared kShared;
+    static const Shared shared;
     gnutls_session_t session = nullptr;
     const unsigned side = serving_ ? GNUTLS_SERVER : GNUTLS_CLIENT;
     ARK_CHECK(gnutls_init(&session, side | GNUTLS_NONBLOCK | GNUTLS_NO_TICKETS) == 0);
     session_.reset(session);
-    void* keys = serving_ ? static_cast<void*>(kShared.server) : kShared.client;
+    void* keys = serving_ ? static_cast<void*>(shared.server) : shared.client;
     const std::array names{DatumOf(AsBytes(serving_ || pass_.encrypt ? kEncrypted : kPlain)),
                            DatumOf(AsBytes(kPlain))};
-    ARK_CHECK(gnutls_priority_set(session, kShared.priorities) == 0 &&
+    ARK_CHECK(gnutls_priority_set(session, shared.priorities) == 0 &&
               gnutls_credentials_set(session, GNUTLS_CRD_PSK, keys) == 0 &&
               gnutls_alpn_set_protocols(session, names.data(), serving_ ? 2 : 1,
                                         GNUTLS_ALPN_MANDATORY) == 0);

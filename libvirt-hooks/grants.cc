@@ -1,6 +1,6 @@
 #include "libvirt-hooks/grants.h"
 
-#include <fmt/core.h>
+#include <array>
 
 #include "libvirt-hooks/domain_xml.h"
 #include "proto/agent/grants.h"
@@ -8,11 +8,24 @@
 namespace ark::virt {
 namespace {
 
+// libvirt escapes the name in this file's as it would in XML.
+std::string PidFileOf(std::string_view name) {
+  constexpr std::string_view kSpecial = "&<>\"'";
+  constexpr std::array kEscaped{"&amp;", "&lt;", "&gt;", "&quot;", "&apos;"};
+  std::string path = "/run/libvirt/qemu/";
+  for (const char letter : name) {
+    if (const std::size_t at = kSpecial.find(letter); at != std::string_view::npos) {
+      path += kEscaped.at(at);
+    } else {
+      path += letter;
+    }
+  }
+  return path + ".pid";
+}
+
 Grant HolderOf(const Element& domain) {
   const std::string name = domain.Text("name");
-  return {.kind = Grant::Kind::kDomain,
-          .domain = name,
-          .pid_file = fmt::format("/run/libvirt/qemu/{}.pid", name)};
+  return {.kind = Grant::Kind::kDomain, .domain = name, .pid_file = PidFileOf(name)};
 }
 
 }  // namespace

@@ -20,19 +20,19 @@ def pids(cluster):
     return {daemon["name"]: daemon["pid"] for daemon in cluster.daemons()}
 
 
-def test_up_starts_every_daemon_detached_private_and_on_loopback(shared):
-    status = shared.json("status")
+def test_up_starts_every_daemon_detached_private_and_on_loopback(cluster):
+    status = cluster.json("status")
     assert status["health"] == "ok" and "nbd_socket" in status
     roles = sorted(daemon["role"] for daemon in status["daemons"] if daemon["role"] != "nbd")
     assert roles == ["agent", "chunk", "chunk", "chunk", "etcd", "manager", "store", "store"]
-    assert stat.S_IMODE(shared.dir.stat().st_mode) == 0o700
+    assert stat.S_IMODE(cluster.dir.stat().st_mode) == 0o700
     for daemon in status["daemons"]:
         pid = daemon["pid"]
         assert daemon["state"] == "running" and Path(daemon["path"]).exists()
         assert os.getsid(pid) == pid
-        assert os.readlink(f"/proc/{pid}/fd/2") == f"{shared.dir}/logs/{daemon['name']}.log"
+        assert os.readlink(f"/proc/{pid}/fd/2") == f"{cluster.dir}/logs/{daemon['name']}.log"
         assert all(host == "127.0.0.1" for host, _ in listeners(pid))
-    assert shared.json("up")["started"] == []
+    assert cluster.json("up")["started"] == []
 
 
 def test_a_rerun_starts_only_the_dead_on_their_data_with_the_same_options(make_cluster):

@@ -88,7 +88,7 @@ def test_lintian_finds_no_error(debs):
 
 def test_systemd_accepts_the_installed_units(root):
     units = [unit.name.replace("@", "@dev-vdb") for unit in root.glob("lib/systemd/system/ark-*")]
-    assert len(units) == 7
+    assert len(units) == len(list(ROOT.glob("packaging/systemd/*.service.in")))
     done = inside(root, "systemd-analyze", "verify", "--man=no", *units)
     assert not done.stdout + done.stderr
     assert not list(root.glob("etc/systemd/system/*/ark-*"))

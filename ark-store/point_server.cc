@@ -36,7 +36,9 @@ class PointServer::Connection final : private Channel::Handler {
  private:
   void OnFrame(Frame frame) override {
     if (closed_) return;
-    if (const Status standing = visitor_.CheckStanding(); !standing) {
+    const Status standing = frame.header.op == Op::kOpenPoint ? visitor_.CheckStanding()
+                                                              : visitor_.CheckStandingToReadOn();
+    if (!standing) {
       channel_.Reply({}, standing.error());
       return OnClosed(standing.error());
     }

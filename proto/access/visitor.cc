@@ -24,9 +24,7 @@ Status Visitor::CheckStanding() {
   if (!pass_.ticket) return {};
   const Claim& claim = pass_.ticket->claim;
   now_ = clock_->WallNow();
-  // A point never changes, so reading on reveals nothing new; and it may no longer be resolvable.
-  const bool lasting = generation_.has_value() && claim.narrowing.scope == Scope::kPoint;
-  if (now_ >= claim.expires() && !lasting) return Expired();
+  if (now_ >= claim.expires()) return Expired();
   const std::uint64_t generation = DataCredentialsGeneration();
   if (generation == generation_) return {};
   const auto credentials = CurrentDataCredentials();
@@ -35,6 +33,15 @@ Status Visitor::CheckStanding() {
                 [&](const auto& entry) { return !credentials->CheckHonoured(entry.second.host); });
   generation_ = generation;
   return {};
+}
+
+Status Visitor::CheckStandingToReadOn() {
+  Status standing = CheckStanding();
+  if (standing || !pass_.ticket || !generation_) return standing;
+  const Claim& claim = pass_.ticket->claim;
+  const bool lasts = claim.narrowing.scope == Scope::kPoint &&
+                     !CurrentDataCredentials()->revoked.contains(claim.host.holder);
+  return lasts ? Status() : standing;
 }
 
 Status Visitor::CheckRequest(const FrameHeader& header) const {

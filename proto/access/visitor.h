@@ -25,6 +25,10 @@ class Visitor {
   // Whether the connection's own ticket is still good. It comes before each of the checks below,
   // and takes no lock unless the credentials have changed.
   Status CheckStanding();
+  // In its place, for requests about a point that is open. A point's ticket then outlasts its
+  // expiry and its key: reading on reveals nothing new, and a point that has left the history can
+  // get no other ticket. Revocation still binds.
+  Status CheckStandingToReadOn();
   // For a chunk server.
   Status CheckRequest(const FrameHeader& header) const;
   // For a store. Its other requests concern points that were opened.

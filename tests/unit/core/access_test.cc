@@ -158,6 +158,25 @@ TEST_F(Visitors, ExpiryRevocationAndARetiredKeyBindAStandingConnection) {
   EXPECT_TRUE(FailsWith(Ask(Op::kGetMap), ErrorCode::kDenied, "retired"));
 }
 
+TEST_F(Visitors, AnOpenPointOutlastsItsTicketAndItsKeyButNotARevocation) {
+  const Ticket point = Narrow(Host(), {.scope = Scope::kPoint});
+  Connect(point);
+  ASSERT_OK(visitor_.CheckStanding());
+  clock_.StepWall(2 * kDay);
+  EXPECT_OK(visitor_.CheckStandingToReadOn());
+  EXPECT_TRUE(FailsWith(visitor_.CheckStanding(), ErrorCode::kDenied, "expired"));
+  clock_.StepWall(-2 * kDay);
+  SetDataCredentials({.keys = {NewDataKey()}});
+  EXPECT_OK(visitor_.CheckStandingToReadOn());
+  EXPECT_TRUE(FailsWith(visitor_.CheckStanding(), ErrorCode::kDenied, "retired"));
+  SetDataCredentials({.keys = {NewDataKey()}, .revoked = {kHolder}});
+  EXPECT_TRUE(FailsWith(visitor_.CheckStandingToReadOn(), ErrorCode::kDenied));
+
+  SetDataCredentials({.keys = {NewDataKey()}});
+  Connect(point);
+  EXPECT_TRUE(FailsWith(visitor_.CheckStandingToReadOn(), ErrorCode::kDenied, "retired"));
+}
+
 // Answers each frame with itself, and stops reading now and then.
 class Echo final : public Channel::Handler {
  public:

@@ -139,13 +139,17 @@ Result<Names> AwaitDaemons(ManagerClient& manager, std::uint64_t revision, Durat
   for (;;) {
     ARK_ASSIGN(const apb::Registry registry, manager.Call(access_rpc::kList, {}));
     Names behind;
+    Names current;
     for (const apb::Record& record : registry.records()) {
-      const bool unused = RoleOf(record) == Role::kStorage && record.revision() == 0;
-      if (Overlap(RoleOf(record), kDaemons) && !unused && StateOf(record) == "valid" &&
-          (record.revision() < revision || record.expires_ns() <= record.stale_through_ns())) {
-        behind.insert(fmt::format("{} ({})", record.name(), FolderOf(RoleOf(record))));
+      if (!Overlap(RoleOf(record), kDaemons) || IsUnused(record) || StateOf(record) != "valid") {
+        continue;
       }
+      const bool lags =
+          record.revision() < revision || record.expires_ns() <= record.stale_through_ns();
+      (lags ? behind : current).insert(HolderOf(record));
     }
+    // The records from before a node joined again never catch up.
+    for (const std::string& holder : current) behind.erase(holder);
     if (behind.empty() || SystemClock().Now() >= deadline) return behind;
     std::this_thread::sleep_for(kPollInterval);
   }

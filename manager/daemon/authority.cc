@@ -282,7 +282,7 @@ Result<apb::Issued> Authority::Join(const apb::JoinRequest& request, RpcCall& ca
       record = records_[token.children(i)].record;
     } else {
       token.add_children(record.serial());
-      // A node may never get a device or a store. Zero says that nobody need wait for one.
+      // A node may never get a device or a store: see IsUnused.
       if (record.role() != static_cast<std::uint32_t>(Role::kStorage)) {
         record.set_revision(standing_.revision());
       }

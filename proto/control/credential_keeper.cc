@@ -174,18 +174,27 @@ void FollowManagers(const std::string& ark_dir, const std::vector<std::string>& 
 
 void UseCommandCredential(const std::string& ark_dir) {
   TheKeeper().after_calls = true;
-  if (const std::string path = Variable("ARK_CREDENTIAL"); !path.empty()) {
+  const auto use = [&](const std::string& path) {
     const Status used = UseCredentialFile(ark_dir, path);
     if (!used) SetCredentialLack(Error(ErrorCode::kDenied, used.error().message()));
+    return used.has_value();
+  };
+  if (const std::string path = Variable("ARK_CREDENTIAL"); !path.empty()) {
+    use(path);
     return;
   }
   if (!Exists(AuthorityPath(ark_dir))) return;
+  // Only commands renew an administrator's, so it may have expired beside a daemon's that is good.
+  std::string first_expired;
   for (const Role role :
        {Role::kAdministrator, Role::kHypervisor, Role::kReadOnly, Role::kStorage, Role::kManager}) {
     const std::string path = CredentialPath(ark_dir, NameOf(role));
     if (access(path.c_str(), R_OK) != 0) continue;
-    const Status used = UseCredentialFile(ark_dir, path);
-    if (!used) SetCredentialLack(Error(ErrorCode::kDenied, used.error().message()));
+    if (!use(path) || OwnCredential()->identity.expires > SystemClock().WallNow()) return;
+    if (first_expired.empty()) first_expired = path;
+  }
+  if (!first_expired.empty()) {
+    use(first_expired);
     return;
   }
   SetCredentialLack(

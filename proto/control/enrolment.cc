@@ -65,6 +65,7 @@ Result<std::vector<Credential>> FoundCluster(std::vector<apb::Record> records) {
   std::vector<Credential> credentials;
   for (apb::Record& record : records) {
     ARK_ASSIGN(Credential credential, MintCredential(seed, record));
+    if (credential.identity.Is(Role::kStorage)) credential.body.mutable_record()->clear_revision();
     record = credential.body.record();
     credentials.push_back(std::move(credential));
   }
@@ -77,6 +78,14 @@ Result<std::vector<Credential>> FoundCluster(std::vector<apb::Record> records) {
 
 std::string FolderOf(Role roles) {
   return NameOf(static_cast<Role>(1U << std::countr_zero(BitsOf(roles))));
+}
+
+std::string HolderOf(const apb::Record& record) {
+  return fmt::format("{} ({})", record.name(), FolderOf(static_cast<Role>(record.role())));
+}
+
+bool IsUnused(const apb::Record& record) {
+  return record.role() == BitsOf(Role::kStorage) && record.revision() == 0;
 }
 
 Status SaveCredentials(const std::string& ark_dir, const std::vector<Credential>& credentials) {

@@ -23,5 +23,10 @@ Result<std::vector<Credential>> FoundCluster(std::vector<apb::Record> records);
 Status SaveCredentials(const std::string& ark_dir, const std::vector<Credential>& credentials);
 // The role under which a folder keeps it.
 std::string FolderOf(Role roles);
+// "NAME (ROLE)". A node that joins again is the same holder, with a further record.
+std::string HolderOf(const apb::Record& record);
+// Whether it is a storage credential that no chunk server or store has taken up. Nobody renews such
+// a one, and nobody need wait for it.
+bool IsUnused(const apb::Record& record);
 
 }  // namespace ark

@@ -158,6 +158,37 @@ def test_keys_rotate_under_a_writing_guest_and_stay_secret(cluster):
     assert {path.stat().st_mode & 0o77 for path in cluster.dir.glob("credentials/*/*")} == {0}
 
 
+def test_a_point_that_has_left_the_history_is_read_across_a_new_data_key(cluster):
+    name = cluster.create("8M")
+    cluster.qemu_io(name, "write -P 1 0 2M")
+    cluster.ark("snapshot", "create", f"{name}@gone")
+    with cluster.open(f"{name}@gone", "-r") as point:
+        point("read -P 1 0 1M")
+        cluster.ark("snapshot", "rm", f"{name}@gone", "--yes")
+        cluster.ark("credential", "rotate", "--data-key", "--timeout", PATIENCE)
+        point("read -P 1 1M 1M")
+
+
+def test_a_node_that_joins_again_holds_up_no_rotation(cluster, make_cluster):
+    node = make_cluster()
+    node.join(cluster, "node", "--address", "127.0.0.1", roles="hypervisor")
+    node.ark("node", "join", "--token", "-",
+             input=cluster.token("node", "hypervisor,storage", "--again"))
+    cluster.ark("credential", "rotate", "--data-key", "--timeout", PATIENCE / 2)
+    assert cluster.json("credential", "rotate", "node", "--timeout", PATIENCE / 2)["behind"] == []
+
+
+def test_an_expired_credential_does_not_hide_one_that_is_good(cluster, make_cluster, scratch):
+    node = make_cluster()
+    node.join(cluster, "node", "--credentials-only", roles="administrator,hypervisor")
+    brief, expires = issue(cluster, scratch, "brief", "administrator", "--valid-for", "1s")
+    shutil.copy(brief, node.credential("administrator"))
+    outlive(expires)
+    node.ark("ls")
+    node.credential("hypervisor").unlink()
+    node.fails("ls", saying="'brief' has expired")
+
+
 def test_a_node_renews_by_itself_and_returns_from_revocation_by_a_new_token(cluster, make_cluster):
     node = make_cluster()
     node.ark("node", "join", "--token", "-", "--address", "127.0.0.1",
@@ -318,6 +349,8 @@ def test_etcd_and_metrics_ports_admit_only_those_who_belong(site):
                 if each["check"] == "credentials"} == {
             "administrator": "ok", "hypervisor": "ok", "manager": "ok", "storage": "ok",
             "brief (switch)": "failed"}
+        # No device or store has taken up the first host's storage credential.
+        node.ark("credential", "rotate", "--data-key", "--timeout", PATIENCE / 2)
     finally:
         print(node.logs(15))
         node.destroy()

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -202,6 +203,25 @@ def test_ark_tries_a_new_manager_on_one_account_and_only_administrators_change_r
         front.stop()
         site.await_service(state="rolled-back")
         assert site.json("ls", **as_("qa")) == []
+
+
+def test_a_sidecar_refuses_the_expired_and_the_revoked(cluster, scratch):
+    def issue(name, *options):
+        return cluster.json("credential", "issue", name, "--role", "read-only", "--output",
+                            scratch / name, *options)["expires"]
+
+    issue("doomed")
+    expires = issue("brief", "--valid-for", "1s")
+    with Site(cluster) as site:
+        address = site.add_sidecar("a").address
+        with Caller(cluster, address, scratch / "doomed") as standing:
+            assert not standing.failure("Audit/Read")
+            cluster.ark("credential", "revoke", "doomed", "--yes")
+            wait_until(lambda: "has been revoked" in standing.failure("Audit/Read"), "the refusal")
+        wait_until(lambda: time.time() > expires + 1, "the expiry")
+        for name, saying in {"doomed": "has been revoked", "brief": "UNAVAILABLE"}.items():
+            with Caller(cluster, address, scratch / name) as caller:
+                assert saying in caller.failure("Audit/Read")
 
 
 def test_no_listener_is_open_to_strangers_off_loopback(tmp_path):

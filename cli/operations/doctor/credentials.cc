@@ -1,12 +1,12 @@
-#include <fmt/core.h>
 #include <sys/stat.h>
 
 #include <filesystem>
+#include <map>
 
 #include "base/text/times.h"
 #include "cli/operations/doctor/checks.h"
 #include "proto/control/access_client.h"
-#include "proto/control/credential.h"
+#include "proto/control/enrolment.h"
 
 namespace ark::doctor {
 namespace {
@@ -17,6 +17,11 @@ constexpr Duration kNotice = std::chrono::days(14);
 Finding JudgeExpiry(const std::string& subject, const apb::Record& record, WallTime expires) {
   const Duration left = expires - SystemClock().WallNow();
   const Duration period(record.renew_every_ns());
+  if (left < Duration() && IsUnused(record)) {
+    return {"credentials", subject, Verdict::kWarning,
+            "it expired unused at " + FormatTime(expires),
+            "join again with a new token before this host gets a device or a store"};
+  }
   if (left < Duration()) {
     return {"credentials", subject, Verdict::kFailed, "it expired at " + FormatTime(expires),
             "join again with a new token, issue another, or revoke it if its holder is gone"};
@@ -55,13 +60,18 @@ void CheckCredentials(const std::string& ark_dir, Findings& findings) {
   // The other holders', which only matter if they are about to stop a daemon.
   const auto registry = ManagerClient(ark_dir).Call(access_rpc::kList, {}, kCallLimit);
   if (!registry) return;
+  std::map<std::string, apb::Record> latest;
   for (const apb::Record& record : registry->records()) {
     const auto role = static_cast<Role>(record.role());
     if (record.revoked() || Overlap(role, Role::kJoiner | Role::kAdministrator | Role::kReadOnly)) {
       continue;
     }
-    Finding finding = JudgeExpiry(fmt::format("{} ({})", record.name(), NameOf(role, ",")), record,
-                                  WallTime(Duration(record.expires_ns())));
+    apb::Record& known = latest[HolderOf(record)];
+    if (record.expires_ns() > known.expires_ns()) known = record;
+  }
+  for (const auto& [holder, record] : latest) {
+    if (IsUnused(record)) continue;
+    Finding finding = JudgeExpiry(holder, record, WallTime(Duration(record.expires_ns())));
     if (finding.verdict != Verdict::kOk) findings.push_back(std::move(finding));
   }
 }

@@ -152,9 +152,10 @@ Status PinSnapshot(const std::string& ark_dir, const Names& disks, const std::st
     Status pinned = PinDisk(ark_dir, manager, *disk, snapshot, time, limit);
     if (pinned) continue;
     for (auto done = disks.begin(); done != disk; ++done) {
-      if (const auto history = LocateHistory(manager, *done)) {
-        std::ignore = history->client.RemoveSnapshot(*done, snapshot);
-      }
+      const auto history = LocateHistory(manager, *done);
+      if (history && history->client.RemoveSnapshot(*done, snapshot)) continue;
+      pinned = Error(pinned.error().code(), fmt::format("{}; 'ark snapshot rm {}@{}' is left to do",
+                                                        pinned.error().message(), *done, snapshot));
     }
     return pinned;
   }

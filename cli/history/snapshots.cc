@@ -106,8 +106,12 @@ Status CreateSnapshot(Invocation& call) {
         SnapshotDisk(call.ark_dir(), manager, disk, point.snapshot, *moment, deadline);
     if (made && !existed) fresh.push_back(disk);
     if (made) continue;
-    for (const std::string& done : fresh)
-      std::ignore = RemoveFromDisk(manager, done, point.snapshot);
+    for (const std::string& done : fresh) {
+      if (const Status undone = RemoveFromDisk(manager, done, point.snapshot); !undone) {
+        Note(fmt::format("One disk keeps the snapshot ({}). Run: ark snapshot rm {}@{}",
+                         undone.error().message(), done, point.snapshot));
+      }
+    }
     return made.error().While("cannot create " + FormatPoint(point));
   }
   call.Report(Json::Object({{"name", point.snapshot}, {"at", time}, {"volumes", disks}}),

@@ -196,6 +196,11 @@ Status Bisect(Invocation& call) {
   for (const auto& [name, history] : disks) {
     if (held) held = history.client.CreateHold(name, hold, history.live);
   }
+  if (held.Is(ErrorCode::kDenied)) {
+    Note(fmt::format("Searching without a hold, so the oldest points may expire meanwhile ({}).",
+                     held.error().message()));
+    return Search(call, question, disks);
+  }
   const Status outcome = held ? Search(call, question, disks) : held;
   for (const auto& [name, history] : disks) {
     const Status released = history.client.ReleaseHold(name, hold.tag);

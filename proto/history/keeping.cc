@@ -159,7 +159,11 @@ Status HistoryClient::CreateSnapshot(const VolumeFacts& live, const std::string&
       // By id: a snapshot of the name that was there before, or is somebody else's, stays.
       spb::KeepRequest undo;
       undo.add_removed(new_id);
-      (void)KeepAll(CopiesOf({volume, 1}), undo);
+      if (KeepAll(CopiesOf({volume, 1}), undo).Is(ErrorCode::kDenied)) {
+        return Error(pinned.error().code(),
+                     fmt::format("{}; if a store has kept '{}@{}', have an administrator remove it",
+                                 pinned.error().message(), live.name, snapshot));
+      }
     }
     return pinned;
   });

@@ -50,6 +50,15 @@ def test_bisect_finds_the_last_good_moment_although_the_disk_began_empty(shared,
     assert holds(shared, spoiled.name) == []
 
 
+def test_a_hypervisor_bisects_without_a_hold(shared, spoiled, scratch):
+    shared.ark("credential", "issue", "host", "--role", "hypervisor", "--output", scratch / "pem")
+    done = shared.ark("--json", "bisect", spoiled.name, "--resolution", "20ms", "--", *HOLDS_ONES,
+                      env=shared.env | {"ARK_CREDENTIAL": str(scratch / "pem")})
+    found = json.loads(done.stdout)
+    assert found["last_good"] < spoiled.bad and spoiled.good < found["first_bad"]
+    assert "without a hold" in done.stderr
+
+
 def test_bisect_holds_every_disk_of_a_group(shared, spoiled):
     other, group = shared.create("1M"), shared.new_name()
     shared.ark("group", "create", group, spoiled.name, other)

@@ -293,8 +293,8 @@ class AgentClient final : public Client {
       point.kind = PointName::Kind::kTime;
       point.time = time;
     }
-    PointOptions point_options{.relocate = [this, point] { return Resolve(point); }};
-    if (options.stall_limit != Duration()) point_options.stall_limit = options.stall_limit;
+    PointOptions point_options{.stall_limit = options.stall_limit,
+                               .relocate = [this, point] { return Resolve(point); }};
     ARK_CO_ASSIGN(std::unique_ptr<BlockDevice> device,
                   co_await OpenPoint(shared_.reactor, *shared_.network, std::move(resolved),
                                      std::move(point_options)));

@@ -216,7 +216,8 @@ class StoredPoint final : public PointDevice {
         if (taken) co_return taken;
         if (outcome.Is(ErrorCode::kUnavailable)) outcome = std::move(taken);
       }
-      if (!outcome.Is(ErrorCode::kUnavailable) || loop_.Now() >= deadline) {
+      const bool late = options_.stall_limit != Duration() && loop_.Now() >= deadline;
+      if (!outcome.Is(ErrorCode::kUnavailable) || late) {
         co_return outcome.error().While(
             fmt::format("reading {} at offset {}", Label(), header.offset));
       }

@@ -11,7 +11,8 @@
 namespace ark {
 
 struct PointOptions {
-  // How long a read waits while no home of its lane can be reached, before it fails.
+  // How long a read waits while no home of its lane can be reached, before it fails. With zero
+  // it waits until one returns.
   Duration stall_limit = 30s;
   // Optional. Called while no home can be reached, to learn where the stores are now: it resolves
   // the same point again.

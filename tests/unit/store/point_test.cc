@@ -21,6 +21,11 @@ class Point : public testing::Test {
     rig.store(index).set_data_address(*servers.at(index)->Listen(network, "127.0.0.1:0"));
   }
 
+  Task<Result<PointDescriptor>> Revive() {
+    Serve(0);
+    co_return rig.Resolve();
+  }
+
   std::unique_ptr<BlockDevice> Open(PointOptions options = {}) {
     rig.Send();
     return reactor->BlockOn(OpenPoint(*reactor, network, *rig.Resolve(), std::move(options)))
@@ -92,6 +97,12 @@ TEST_F(Point, FailsWhenNoHomeComesBack) {
   EXPECT_TRUE(FailsWith(Read(*device, {0, 512}), ErrorCode::kUnavailable, "volume 'disk'"));
   EXPECT_TRUE(FailsWith(reactor->BlockOn(OpenPoint(*reactor, network, *rig.Resolve())),
                         ErrorCode::kUnavailable));
+}
+
+TEST_F(Point, WithoutAStallLimitAReadWaitsForAHome) {
+  const auto device = Open({.stall_limit = {}, .relocate = [this] { return Revive(); }});
+  servers = {};
+  EXPECT_TRUE(Read(*device, {0, Rig::kSize}).value_or("") == rig.disk);
 }
 
 TEST_F(Point, ServerRefusesBadRequestsAndGoesOn) {

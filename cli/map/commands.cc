@@ -88,6 +88,19 @@ Status List(const Invocation& call) {
   return {};
 }
 
+// The unit would end with its server, and nothing would start the successor again.
+Status CheckNoUnitRuns(const Mapping& mapping) {
+  if (!mapping.pid) return {};
+  std::ifstream groups(fmt::format("/proc/{}/cgroup", *mapping.pid));
+  for (std::string line; std::getline(groups, line);) {
+    const std::size_t unit = line.rfind("/ark-ublk@");
+    if (unit == std::string::npos) continue;
+    return Error(ErrorCode::kBusy, fmt::format("systemd serves {}; run 'systemctl restart {}'",
+                                               DiskPath(mapping.device), line.substr(unit + 1)));
+  }
+  return {};
+}
+
 Status Map(Invocation& call) {
   if (!call.Has("POINT")) {
     if (call.Has("--restart")) return call.WrongUsage("--restart needs a volume or a device");
@@ -107,7 +120,10 @@ Status Map(Invocation& call) {
     ARK_ASSIGN(const Mapping old, Find(driver, call, name));
     name = old.name;
     ark_dir = old.ark_dir;
-    if (call.Has("--restart")) ARK_TRY(ublk::StopServer(old));
+    if (call.Has("--restart")) {
+      ARK_TRY(CheckNoUnitRuns(old));
+      ARK_TRY(ublk::StopServer(old));
+    }
   }
   ARK_ASSIGN(const ProgramOutput started,
              RunProgram({program, "--detach", "--dir=" + ark_dir, "--volume=" + name,

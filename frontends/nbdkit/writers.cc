@@ -1,10 +1,10 @@
 #include "frontends/nbdkit/writers.h"
+#include "base/random_id.h"
 
 #include <fmt/core.h>
 
 #include <chrono>
 #include <optional>
-#include <random>
 #include <tuple>
 #include <vector>
 
@@ -47,11 +47,6 @@ Result<std::optional<NbdClaim>> FindBond(const std::string& ark_dir, const std::
   return bond;
 }
 
-std::uint64_t NewTenure() {
-  std::random_device device;
-  return std::uniform_int_distribution<std::uint64_t>(1)(device);
-}
-
 }  // namespace
 
 // A guest shares its disk with no other process, just as through the native driver.
@@ -77,7 +72,7 @@ Result<Writers::Seat> Writers::Join(const std::shared_ptr<Disk>& own, const std:
   ARK_TRY(AwaitTurn(lock, own->id(), client));
   ARK_ASSIGN(const std::optional<NbdClaim> bond, FindBond(ark_dir_, name, client));
   const auto [entry, is_first] =
-      entries_.try_emplace(own->id(), Entry{own, bond ? bond->tenure : NewTenure()});
+      entries_.try_emplace(own->id(), Entry{own, bond ? bond->tenure : RandomId()});
   Seat seat{entry->second.disk, {name, client, entry->second.tenure}};
   if (bond && bond->tenure != seat.claim.tenure) return Superseded(*bond);
   if (is_first) {

@@ -9,13 +9,13 @@
 
 #include <algorithm>
 #include <filesystem>
-#include <random>
 #include <thread>
 #include <tuple>
 
 #include "base/daemon.h"
 #include "base/flags/daemon_flags.h"
 #include "base/log.h"
+#include "base/random_id.h"
 #include "base/text/names.h"
 #include "frontends/ublk/mappings.h"
 #include "frontends/ublk/server.h"
@@ -130,10 +130,7 @@ class Daemon {
   }
 
   Status Create(PointName point) {
-    std::random_device random;
-    mapping_ = {.token = std::uniform_int_distribution<std::uint64_t>(1)(random),
-                .ark_dir = options_.ark_dir,
-                .asked = options_.volume};
+    mapping_ = {.token = RandomId(), .ark_dir = options_.ark_dir, .asked = options_.volume};
     ARK_ASSIGN(mapping_.point_ns, OpenVolume(FormatPoint(point)));
     if (point.kind == PointName::Kind::kLive) {
       ARK_TRY(Check(ark_activate_as(volume_, mapping_.token, 0, nullptr, nullptr)));
@@ -260,5 +257,7 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
   if (const auto status = ark::ParseDaemonFlags(app, argc, argv, volume)) return *status;
   const ark::Status outcome = ark::ublk::Start(std::move(options));
   if (!outcome) fmt::print(stderr, "error: {}\n", outcome.error().message());
+  // With 2, systemd does not try again.
+  if (outcome.Is(ark::ErrorCode::kFenced)) return 2;
   return outcome ? 0 : 1;
 }

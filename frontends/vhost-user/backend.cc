@@ -28,8 +28,8 @@ constexpr int kQueuesMax = 255;
 constexpr int kListenerFd = 3;
 // A request, the protocol's version and a length. The reply has 8 bytes more.
 constexpr std::array<std::uint32_t, 3> kGetFeatures{1, 1, 0};
-// Longer than libark waits for the agent to seal a history.
-constexpr Duration kStopLimit = 8s;
+// Longer than libark waits to retire from a pool, and for the agent to seal a history.
+constexpr Duration kStopLimit = 12s;
 
 // A listener with one connection waiting, and no name by which another could come.
 Result<std::pair<Fd, Fd>> ListenPrivately(const std::string& ark_dir) {

@@ -13,13 +13,13 @@
 #include <cerrno>
 #include <csignal>
 #include <future>
-#include <random>
 #include <thread>
 
 #include "base/codec.h"
 #include "base/crc32c.h"
 #include "base/epoll_reactor.h"
 #include "base/log.h"
+#include "base/random_id.h"
 #include "base/text/quantities.h"
 #include "client/claims/claims.h"
 #include "frontends/vhost-user/paths.h"
@@ -57,11 +57,6 @@ Result<ucred> PeerOf(const Fd& socket) {
   socklen_t length = sizeof peer;
   if (getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0) return peer;
   return Error::FromErrno(errno, "cannot tell who is at a socket's other end");
-}
-
-std::uint64_t NewTenure() {
-  std::random_device device;
-  return std::uniform_int_distribution<std::uint64_t>(1)(device);
 }
 
 // Stands in for the tenure of a point's reader: a snapshot's name can pass to another instant.
@@ -197,7 +192,7 @@ class Server {
   Status FindClaim(Guest& guest) const {
     std::string name = served_.name;
     std::ranges::replace(name, '@', '+');
-    guest.claim = {.volume = name, .client = guest.process, .tenure = NewTenure()};
+    guest.claim = {.volume = name, .client = guest.process, .tenure = RandomId()};
     ARK_ASSIGN(const std::vector<NbdClaim> claims, ListClaims(folder_, name, kClaimsFolder));
     for (const NbdClaim& claim : claims) {
       if (claim.tenure == 0) {

@@ -8,10 +8,10 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <optional>
-#include <random>
 #include <thread>
 
 #include "base/fd.h"
+#include "base/random_id.h"
 #include "proto/cluster_folder.h"
 #include "proto/control/credential.h"
 #include "proto/control/credential_keeper.h"
@@ -107,10 +107,7 @@ Status WriteClusterConfig(const std::string& ark_dir, const std::vector<std::str
   return {};
 }
 
-std::uint64_t NewRequestId() {
-  std::random_device device;
-  return std::uniform_int_distribution<std::uint64_t>(1)(device);
-}
+std::uint64_t NewRequestId() { return RandomId(); }
 
 Result<std::vector<std::string>> ManagerClient::Addresses() {
   std::vector<std::string> addresses = addresses_;

@@ -1,5 +1,4 @@
 #include <cstdlib>
-#include <random>
 #include <thread>
 
 #include "base/daemon.h"
@@ -8,6 +7,7 @@
 #include "base/flags/etcd_flag.h"
 #include "base/flags/monitoring_flags.h"
 #include "base/log.h"
+#include "base/random_id.h"
 #include "base/text/names.h"
 #include "base/text/quantities.h"
 #include "proto/control/daemon_security.h"
@@ -154,8 +154,7 @@ void AddFlags(CLI::App& app, Flags& flags) {
 Report IdentityOf(const Flags& flags) {
   Report identity;
   identity.set_sidecar(flags.name);
-  std::random_device random;
-  identity.set_instance(std::uniform_int_distribution<std::uint64_t>(1)(random));
+  identity.set_instance(RandomId());
   identity.set_switch_name(flags.switch_name);
   Wiring& wiring = *identity.mutable_wiring();
   wiring.set_mac(flags.mac);

@@ -2,16 +2,15 @@
 
 #include <algorithm>
 #include <limits>
-#include <random>
 
+#include "base/random_id.h"
 #include "switch-ctl/runtime/p4runtime.pb.h"
 
 namespace ark {
 
 Election::Election(SwitchChannel& channel, const SwitchOptions& options)
     : options_(options), stream_(channel.Open("/p4.v1.P4Runtime/StreamChannel")) {
-  std::random_device entropy;
-  standing_.id.second = std::uniform_int_distribution<std::uint64_t>(1)(entropy);
+  standing_.id.second = RandomId();
   Bid(0);
   listener_ = std::thread([this] { Listen(); });
 }

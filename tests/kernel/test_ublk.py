@@ -87,6 +87,17 @@ def test_ext4_sees_no_error_while_the_server_is_killed_and_replaced(guest):
     guest(f"cmp history.raw {device} && rm history.raw && ark unmap busy")
 
 
+def test_a_server_is_not_taken_from_its_unit(guest):
+    guest("ark create kept 1M")
+    mapped = guest.json("map kept")
+    group = "groups/ark-ublk@kept.service"
+    guest(f"mkdir groups && mount -t cgroup2 none groups && mkdir {group}"
+          f" && echo {mapped['pid']} >{group}/cgroup.procs")
+    guest.fails("ark map --restart kept", saying="'systemctl restart ark-ublk@kept.service'")
+    assert guest.json("map kept")["pid"] == mapped["pid"]
+    guest("ark unmap kept && umount groups")
+
+
 def test_a_device_is_not_recovered_once_another_writer_has_had_its_volume(guest):
     guest("ark create shared 1M")
     mapped = guest.json("map shared")

@@ -130,6 +130,8 @@ def test_systemd_accepts_the_units_and_finds_them_confined(tmp_path):
     done = run("systemd-analyze", "verify", "--man=no", *units)
     assert "ark-" not in done.stdout + done.stderr
     for unit in units:
+        # By default systemd gives up after five starts, which a short outage of the agent uses up.
+        assert "\nStartLimitIntervalSec=0\n" in unit.read_text().partition("[Service]")[0]
         # Exposure, of 100. A unit with no confinement has 96.
         run("systemd-analyze", "security", "--offline=yes", "--threshold=25", unit)
 

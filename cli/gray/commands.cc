@@ -20,6 +20,8 @@ namespace {
 constexpr Duration kPollInterval = 100ms;
 // A rollout goes on while its sidecar restarts, and so does the wait for it.
 constexpr Duration kSilenceLimit = 60s;
+// For the switches to hold a rollback that nobody asked for. One that is dead may be its cause.
+constexpr Duration kFailureLimit = 10s;
 
 Result<Sidecars> Connect(Invocation& call) {
   return call.AsUsage(Sidecars::Named(call.All("--sidecar")));
@@ -54,14 +56,19 @@ Result<Waiting> WaitingOf(Invocation& call) {
   return Waiting{true, limit};
 }
 
-Result<ServiceStatus> Await(Sidecars& sidecars, const std::string& service, Waiting waiting) {
+Result<ServiceStatus> Await(Sidecars& sidecars, const std::string& service, Waiting waiting,
+                            bool meant_rollback) {
   const BootTime began = SystemClock().Now();
+  BootTime last_well = began;
   ProgressBar progress("");
   for (BootTime heard = began;; std::this_thread::sleep_for(kPollInterval)) {
     Result<ServiceStatus> status = StatusOf(sidecars, service);
     const BootTime now = SystemClock().Now();
     if (status) heard = now;
-    if (status ? !waiting.wanted || AtRest(*status)
+    if (!status || meant_rollback || status->rollout().phase() != Rollout::ROLLED_BACK) {
+      last_well = now;
+    }
+    if (status ? !waiting.wanted || AtRest(*status) || now - last_well > kFailureLimit
                : !waiting.wanted || !status.Is(ErrorCode::kUnavailable) ||
                      now - heard > kSilenceLimit) {
       return status;
@@ -79,7 +86,7 @@ Result<ServiceStatus> Await(Sidecars& sidecars, const std::string& service, Wait
 // How a command that has changed a rollout ends.
 Status Conclude(const Invocation& call, Sidecars& sidecars, const std::string& service,
                 Waiting waiting, bool meant_rollback) {
-  ARK_ASSIGN(const ServiceStatus status, Await(sidecars, service, waiting));
+  ARK_ASSIGN(const ServiceStatus status, Await(sidecars, service, waiting, meant_rollback));
   const bool failed = !meant_rollback && status.rollout().phase() == Rollout::ROLLED_BACK;
   if (!failed || call.json()) call.Report(JsonOf(status), Headline(status));
   if (!failed) return {};

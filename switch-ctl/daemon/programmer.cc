@@ -122,6 +122,9 @@ void Programmer::WatchWithoutRules() {
 // The counters come with the VIPs that the switch holds, for a standby too.
 void Programmer::Look(const Situation& situation) {
   Result<SwitchCounters> counters = ReadSwitch();
+  seen_empty_ = counters
+                    ? counters->vips.empty()
+                    : !counters.Is(ErrorCode::kTimedOut) && !counters.Is(ErrorCode::kUnavailable);
   state_.counters = counters ? std::move(*counters) : SwitchCounters();
   const bool lost = std::ranges::any_of(
       tables_.vips, [this](const auto& vip) { return !state_.counters.vips.contains(vip.first); });
@@ -168,7 +171,7 @@ void Programmer::Announce(const Situation& situation) {
 // A switch that carries traffic is not touched by a newcomer that may know less than it holds.
 bool Programmer::MayWrite(const Situation& situation) {
   settled_once_ = settled_once_ || situation.settled;
-  if (writing_ || state_.counters.vips.empty() || (settled_once_ && situation.fresh)) return true;
+  if (writing_ || seen_empty_ || (settled_once_ && situation.fresh)) return true;
   switch_problem_ = situation.fresh ? "the backends are being checked" : "etcd does not answer";
   unclaimed_since_.reset();
   return false;

@@ -75,7 +75,8 @@ class Programmer {
   std::set<std::uint32_t> announced_;
   std::set<std::uint32_t> suspended_;  // Withdrawn while there were no rules.
   bool settled_once_ = false;
-  bool writing_ = false;  // It has written as the primary, and has not been displaced since.
+  bool seen_empty_ = false;  // The last look had an answer, and that had no VIP.
+  bool writing_ = false;     // It has written as the primary, and has not been displaced since.
   BootTime next_audit_{};
   std::optional<BootTime> unclaimed_since_;
 };

@@ -165,10 +165,8 @@ void Sidecar::Reconsider() {
 
   for (auto& [name, duty] : duties_) {
     const Service& service = situation_->view->services.at(name);
-    const Report* conductor = situation_->view->ConductorOf(service);
     const bool condemned = duty.condemned == service.rollout.generation();
-    const bool ours = service.under_way() && !condemned && conductor != nullptr &&
-                      conductor->sidecar() == own_name;
+    const bool ours = !condemned && Conducts(*situation_->view, fresh_, service, situation_->own);
     const std::uint64_t generation = ours ? service.rollout.generation() : 0;
     if (std::exchange(duty.conducted, generation) == generation) continue;
     duty.conductor = {};

@@ -212,9 +212,9 @@ bool LeadsToVip(const Rules& rules, const Probe& probe) {
 // A stage that nothing can fail would pass, and widen, while it loses every packet.
 Status CheckVerifiable(const Rules& rules) {
   if (rules.stages().empty()) return {};
+  const bool selected = MaySelectSidecar(rules.stages(0));
   if (const Backend* next = GraySwitch(rules)) {
     // No health check crosses the cable between the switches.
-    const bool selected = MaySelectSidecar(rules.stages(0));
     if (std::ranges::any_of(rules.probes(), [&](const Probe& probe) {
           return !probe.program().empty() || (selected && LeadsToVip(rules, probe));
         })) {
@@ -226,15 +226,36 @@ Status CheckVerifiable(const Rules& rules) {
                              "stage, or one that runs a program",
                              Quote(next->switch_name())));
   }
-  if (!rules.probes().empty()) return {};
+  // Stable backends answer a probe of the VIP that no stage selects.
+  if (std::ranges::any_of(rules.probes(), [&](const Probe& probe) {
+        return selected || !LeadsToVip(rules, probe);
+      })) {
+    return {};
+  }
   for (const Backend& backend : rules.gray()) {
     if (!backend.check().empty()) continue;
     return Fault(rules, backend.line(),
                  fmt::format("nothing would try gray backend {}; give it a 'check', or add "
-                             "'health.port' or a [[probe]]",
+                             "'health.port' or a [[probe]] that reaches it",
                              Quote(backend.name())));
   }
   return {};
+}
+
+// For rules that make a drain's gray switch, `heir`, a home.
+Status CheckHandedOver(const View& view, const Service& old, const Rules& rules,
+                       const std::string& heir) {
+  const auto announces = [&](const std::string& name) {
+    return ReportOn(view.PrimaryOf(name), old.name()).announced();
+  };
+  const auto last = std::ranges::find_if(old.rules->switches(), announces);
+  if (last == old.rules->switches().end() || std::ranges::any_of(rules.switches(), announces)) {
+    return {};
+  }
+  return Fault(rules, rules.line(),
+               fmt::format("this file drops switch {}, which announces the VIPs while {} does not; "
+                           "wait until 'ark gray status' lists it as retirable, or name both",
+                           Quote(*last), Quote(heir)));
 }
 
 // A switch deletes the VIPs as soon as the rules no longer name it, whatever the others still do.
@@ -244,7 +265,7 @@ Status CheckGraySwitchStays(const View& view, const Service& old, const Rules& r
   const std::string& name = before->switch_name();
   const Backend* after = GraySwitch(rules);
   if (after != nullptr && after->switch_name() == name) return {};
-  if (IsHome(rules, name) && !old.under_way()) return {};
+  if (IsHome(rules, name) && !old.under_way()) return CheckHandedOver(view, old, rules, name);
   std::string obstacle = "run 'ark gray rollback --wait' first";
   if (old.stages_in_force() == 0) {
     obstacle = Pending(view, old);

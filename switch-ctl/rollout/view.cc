@@ -89,6 +89,13 @@ const ServiceReport& ReportOn(const Report* report, const std::string& service) 
   return found == report->services().end() ? ServiceReport::default_instance() : *found;
 }
 
+bool Conducts(const View& view, bool fresh, const Service& service, const Report& sidecar) {
+  // In a stale view, the sidecar that has displaced this one is still a standby.
+  if (!fresh && !sidecar.primary() && ServesPackets(*service.rules)) return false;
+  const Report* conductor = view.ConductorOf(service);
+  return service.under_way() && conductor != nullptr && conductor->sidecar() == sidecar.sidecar();
+}
+
 bool Concerns(const Rules& rules, const Report& sidecar) {
   const Backend* next = GraySwitch(rules);
   return IsHome(rules, sidecar.switch_name()) ||

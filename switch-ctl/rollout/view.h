@@ -48,6 +48,9 @@ struct View {
 // Empty if it says nothing of the service.
 const ServiceReport& ReportOn(const Report* report, const std::string& service);
 
+// Whether this sidecar is to probe the rollout now. A view is `fresh` while etcd answers.
+bool Conducts(const View& view, bool fresh, const Service& service, const Report& sidecar);
+
 // Whether this sidecar has to know how the service's backends are.
 bool Concerns(const Rules& rules, const Report& sidecar);
 

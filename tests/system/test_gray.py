@@ -180,9 +180,8 @@ def test_a_faltering_stage_is_not_promoted_and_a_dead_switch_ends_it(rack):
 
     rack.switch.stop()
     wait_until(lambda: site.gray("status")["sidecars"][0]["role"] != "primary", "the switch to go")
-    site.gray("apply", site.write(rules(patience="500ms")))
-    wait_until(lambda: site.service()["state"] == "rolled-back", "patience to run out")
-    assert "switch 'tor1'" in site.service()["reason"]
+    site.fails("gray", "apply", site.write(rules(patience="500ms")), "--wait",
+               saying="rolled back: .*switch 'tor1'")
 
 
 def test_a_rollout_resumes_in_the_sidecar_that_survives(rack):
@@ -348,6 +347,9 @@ def test_a_drained_switch_hands_the_vip_over_without_a_gap(rack):
     site.gray("promote", "--wait")
     site.sidecars[1].await_log("bird has no BGP session")
     assert peers[old].heard_from(VIP) and site.service()["announced_by"] == ["tor1"]
+    moved = rack.rules(switch="tor2", health=BRISK, gray=[],
+                       stable=[backend(server, **{"switch-port": server.port})])
+    site.fails("gray", "apply", site.write(moved), saying="announces the VIPs while 'tor2' does")
     peers[new].start()
     wait_until(lambda: not peers[old].heard_from(VIP), "the handover")
     assert peers[new].heard_from(VIP)

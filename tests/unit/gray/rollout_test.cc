@@ -325,6 +325,8 @@ TEST_F(Rollouts, StagesThatNothingCouldFailAreRefused) {
   EXPECT_OK(Try(unchecked));
   unchecked += "[[stage]]\ntenants = 7\n";
   EXPECT_TRUE(FailsWith(Try(unchecked), ErrorCode::kInvalid, "try gray backend '10.0.1.3'"));
+  EXPECT_TRUE(FailsWith(Try(unchecked + "[[probe]]\ntcp = '192.0.2.10:80'"), ErrorCode::kInvalid,
+                        "that reaches it"));
   EXPECT_OK(Try(unchecked + "[[probe]]\ntcp = '10.0.1.3:80'"));
 
   for (const char* rest : {"tenants = 0", "tenants = 0\n[[probe]]\ntcp = '10.0.1.1:80'",
@@ -355,7 +357,19 @@ TEST_F(Rollouts, AGraySwitchStaysUntilNothingIsSentToIt) {
   Apply(Drain("tor2", rest));
   Widen();
   EXPECT_TRUE(refused(without, "rollback"));
+  sidecar_.mutable_services(0)->set_announced(true);
+  EXPECT_TRUE(refused(moved, "announces the VIPs while 'tor2' does not"));
+  sidecar_.mutable_services(0)->set_announced(false);
   Apply(moved);
+}
+
+TEST_F(Rollouts, ASidecarThatHasLostBothEtcdAndItsSwitchJudgesNothing) {
+  Apply(File({1}, {2}, "[[stage]]\ntenants = 1"));
+  EXPECT_TRUE(Conducts(*view_, /*fresh=*/false, service(), sidecar_));
+  sidecar_.set_primary(false);
+  Reload();
+  EXPECT_TRUE(Conducts(*view_, /*fresh=*/true, service(), sidecar_));
+  EXPECT_FALSE(Conducts(*view_, /*fresh=*/false, service(), sidecar_));
 }
 
 TEST_F(Rollouts, AWriterThatDiesAtAnyStepLeavesWholeRulesAndNoLitter) {

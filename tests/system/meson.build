@@ -5,7 +5,7 @@ subdir('programs')
 python = find_program('/usr/bin/python3', 'python3')
 marks_by_test = {'system': 'not long and not rados', 'system-long': 'long and not rados'}
 if has_rados
-  marks_by_test += {'system-rados': 'rados and not long', 'system-rados-long': 'rados and long'}
+  marks_by_test += {'system-rados': 'rados'}
 endif
 foreach name, marks : marks_by_test
   test(

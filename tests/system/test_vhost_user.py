@@ -93,7 +93,8 @@ def test_guest_outlives_restarts_with_requests_in_flight_and_is_still_teed(clust
     assert daemon_of(server) == daemon
 
     cluster.ark("vhost-user", "stop", name)
-    assert cluster.json("vhost-user", "ls") == [] and cluster.status()["attachments"] == []
+    assert cluster.json("vhost-user", "ls") == []
+    wait_until(lambda: cluster.status()["attachments"] == [], "the manager to hear of it")
     # The next daemon cannot get the volume at first.
     cluster.kill("agent")
     cluster.spawn("vhost-user", "serve", name, stderr=(cluster.dir / "logs/by-hand.log").open("w"))

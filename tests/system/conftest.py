@@ -82,7 +82,8 @@ def _common_cluster():
 
 @pytest.fixture
 def shared(_common_cluster):
-    """A running cluster that costs nothing to start. Use new_name(), and leave its daemons be."""
+    """A running cluster that costs nothing to start. Use new_name(), leave its daemons be, and
+    assume nothing of it as a whole: any other test may have been there before."""
     yield _common_cluster
     _common_cluster.end_children()
 

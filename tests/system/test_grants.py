@@ -150,6 +150,8 @@ def test_every_operation_of_the_agent_is_held_to_the_grant(shared, user):
                      (ON_BEHALF, numbers(0, 1, POINT) + f"{foreign}@s1".encode())]:
         assert ask(op, body)[0] == DENIED, op
     assert ask(99)[0] == UNSUPPORTED and ask(MAP)[0] == 0
+    for name in own, clone:
+        shared.ark("job", "resume", name, "--bwlimit", "0")
 
 
 def test_gateway_lists_and_serves_only_what_is_granted(shared, user):

@@ -85,21 +85,21 @@ def test_rm_asks_on_a_terminal(shared, answer, status):
     assert (volume in [each["name"] for each in shared.json("ls")]) == bool(status)
 
 
-def test_rm_frees_the_name_and_the_space_but_keeps_the_history(shared):
-    volume = shared.create()
-    shared.qemu_io(volume, "write -P 5 0 32M")
+def test_rm_frees_the_name_and_the_space_but_keeps_the_history(cluster):
+    volume = cluster.create()
+    cluster.qemu_io(volume, "write -P 5 0 32M")
     before = time.time()
-    shared.ark("wait")
-    used = wait_until(lambda: (used := shared.status()["used"]) >= 96 * MIB and used, "a report")
-    shared.fails("rm", volume, saying="--yes")
-    shared.ark("rm", volume, "--yes")
-    shared.fails("info", volume, saying=volume)
-    shared.qemu_io(f"{volume}@latest", "read -P 5 0 32M")
-    wait_until(lambda: shared.status()["used"] <= used - 64 * MIB, "the space to come back")
-    shared.ark("create", volume, "64M")
-    shared.qemu_io(volume, "read -P 0 0 32M")
-    shared.ark("restore", f"{volume}@{before}", f"{volume}-back")
-    shared.qemu_io(f"{volume}-back", "read -P 5 0 32M")
+    cluster.ark("wait")
+    used = wait_until(lambda: (used := cluster.status()["used"]) >= 96 * MIB and used, "a report")
+    cluster.fails("rm", volume, saying="--yes")
+    cluster.ark("rm", volume, "--yes")
+    cluster.fails("info", volume, saying=volume)
+    cluster.qemu_io(f"{volume}@latest", "read -P 5 0 32M")
+    wait_until(lambda: cluster.status()["used"] <= used - 64 * MIB, "the space to come back")
+    cluster.ark("create", volume, "64M")
+    cluster.qemu_io(volume, "read -P 0 0 32M")
+    cluster.ark("restore", f"{volume}@{before}", f"{volume}-back")
+    cluster.qemu_io(f"{volume}-back", "read -P 5 0 32M")
 
 
 def test_every_spelling_of_a_time_finds_the_same_point_and_is_printed(shared):

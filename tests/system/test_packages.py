@@ -107,11 +107,13 @@ def test_the_units_run_a_cluster_under_systemd(work, root):
     kernel = ("console=ttyS0 loglevel=1 panic=-1 no_timer_check cryptomgr.notests system=/dev/vda "
               "systemd.wants=job.service systemd.mask=serial-getty@ttyS0.service "
               "systemd.show_status=no systemd.default_timeout_start_sec=600 mitigations=off")
+    # The guest's clock counts instructions, so a busy host does not run the daemons' leases out.
+    machine = "-m", "2G", "-cpu", "Westmere", "-smp", "2", "-icount", "shift=0"
     with open(work / "console", "w+", errors="replace") as console:
         try:
-            subprocess.run([ROOT / "tools/guest", "-m", "2G", "-cpu", "max", "-smp", "2",
-                            "-append", kernel, *drives], stdin=subprocess.DEVNULL, stdout=console,
-                           stderr=console, timeout=SLOW, check=True)
+            subprocess.run([ROOT / "tools/guest", *machine, "-append", kernel, *drives],
+                           stdin=subprocess.DEVNULL, stdout=console, stderr=console, timeout=SLOW,
+                           check=True)
         finally:
             console.seek(0)
             print(output := console.read())

@@ -108,7 +108,8 @@ def test_the_units_run_a_cluster_under_systemd(work, root):
               "systemd.wants=job.service systemd.mask=serial-getty@ttyS0.service "
               "systemd.show_status=no systemd.default_timeout_start_sec=600 mitigations=off")
     # The guest's clock counts instructions, so a busy host does not run the daemons' leases out.
-    machine = "-m", "2G", "-cpu", "Westmere", "-smp", "2", "-icount", "shift=0"
+    # With that and a second processor, this kernel does not boot.
+    machine = "-m", "2G", "-cpu", "Westmere", "-icount", "shift=0"
     with open(work / "console", "w+", errors="replace") as console:
         try:
             subprocess.run([ROOT / "tools/guest", *machine, "-append", kernel, *drives],

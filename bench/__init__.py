@@ -1,1 +1,1 @@
-"""The benchmark behind tools/bench. Its method is in docs/performance.md."""
+"""The benchmark behind tools/bench. Its method is in docs/benchmark.md."""

@@ -1,6 +1,8 @@
 """The benchmark still runs, and judges by its figures. Those of these runs mean nothing."""
 
 import json
+import shutil
+import subprocess
 import sys
 from xml.etree import ElementTree
 
@@ -72,6 +74,17 @@ def test_benchmark_programs_a_switch(scratch):
     switch = smoke(scratch, "--only", "switch")["switch"]
     assert switch["one_by_one"]["writes"] == switch["batched"]["updates"] == 2000
     assert switch["batched"]["writes"] == 2 and switch["one_rule"]["updates"] == 1
+
+
+def test_benchmark_fetches_its_guests_kernel(tmp_path):
+    """The other tests cannot show this, since tools/test has fetched it for them."""
+    tools = shutil.copytree(ROOT / "tools", tmp_path / "tools")
+    (tmp_path / "bench").symlink_to(ROOT / "bench")
+    (tools / "install-packages").write_text("#!/bin/sh\n")
+    (tools / "fetch-deps").write_text('#!/bin/sh\necho "$@"\nexit 7\n')
+    stopped = subprocess.run([tools / "bench", "--only", "switch"], capture_output=True, text=True,
+                             timeout=60, check=False)
+    assert stopped.returncode == 7 and "kernel" in stopped.stdout.split(), stopped
 
 
 def test_ratios_are_of_medians_and_a_lapse_of_protection_misses(capsys):

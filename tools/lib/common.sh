@@ -54,7 +54,10 @@ print(*(o["value"] for o in json.load(sys.stdin) if o["name"] in sys.argv[1:]))'
 # Installs the build set of packages and the sets given, and configures the build folder.
 prepare() {
   "$root/tools/install-packages" build "$@"
-  "$root/tools/fetch-deps" qemu fio
+  local items=(qemu fio)
+  # The guest's packages are no use without its kernel.
+  [[ " $* " != *" guest "* ]] || items+=(kernel)
+  "$root/tools/fetch-deps" "${items[@]}"
   # Left to themselves these would be left out silently where their headers are missing.
   local features=(qemu fio rados rdma switch ublk vhost-user) feature required=()
   for feature in "${features[@]}"; do required+=("-D$feature=enabled"); done

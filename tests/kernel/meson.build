@@ -6,6 +6,7 @@ if has_ublk
 endif
 if has_rdma
   parts += 'rdma'
+  executable('rdma-caller', 'rdma_caller.cc', dependencies: rdma_dep)
 endif
 test_files = []
 foreach part : parts

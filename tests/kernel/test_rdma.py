@@ -1,12 +1,15 @@
 """The data path over soft-RoCE; see docs/rdma.md."""
 
+import base64
 import contextlib
 import itertools
+import re
 
 import pytest
 
-from harness import wait_until
+from harness import BUILD_DIR, wait_until
 from host_guest import PATIENCE
+from wire import CLAIM_BYTES, narrowed, ticket_in
 
 PACKETS = "/sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts"
 FIO = ("ark exec fio --name=load --ioengine=ark --volume=verified --size=12M --rw=randwrite"
@@ -72,6 +75,29 @@ def test_an_interface_without_rdma_is_refused(guest):
     guest.fails("ark rdma enable plain", saying="no RDMA device has the address 192.0.3.1")
     guest.fails("ark rdma enable absent", saying="interface absent does not exist")
     assert guest("cat ark/rdma.conf") == "ark-rdma 1\ninterface fast\nfallback on"
+
+
+def test_strangers_and_the_expired_and_the_revoked_are_refused(guest):
+    guest("ark credential issue host --role hypervisor --output host.pem")
+    own = ticket_in(guest("cat host.pem"))
+    address = re.search(r"LISTEN .*src-addr (\S+)", guest("rdma resource show cm_id"))[1]
+
+    def greeting(ticket):
+        return guest(f"echo {base64.b64encode(ticket).decode()} | base64 -d"
+                     f" | {BUILD_DIR}/tests/kernel/rdma-caller fast {address}")
+
+    def check_refused(ticket, saying):
+        answer = greeting(ticket)
+        assert answer.startswith("refused: ") and saying in answer, answer
+
+    # Only a caller that was let in has its hello read.
+    assert "belongs to another server" in greeting(own)
+    check_refused(b"", "only callers with a ticket")
+    check_refused(own[:CLAIM_BYTES] + bytes(32), "data key")
+    # The guest's clock lags behind this one.
+    check_refused(narrowed(own, -86400), "expired")
+    guest("ark credential revoke host --yes")
+    check_refused(own, "revoked")
 
 
 def qemu_reasons(guest, transport):

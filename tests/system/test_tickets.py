@@ -1,16 +1,13 @@
 """What the chunk servers and stores let a caller do, tried by hand-made callers."""
 
-import base64
-import hmac
 import re
 import struct
 import subprocess
-import time
 
 from harness import PATIENCE
 from multihost.site import site_fixture  # noqa: F401
 from wire import (CLAIM_BYTES, DENIED, FENCE, LIST_SHARDS, OPEN_POINT, PING, READ, RELAY, REMOVE,
-                  WRITE, Connection, ask_agent, chunk_servers, ticket_for)
+                  WRITE, Connection, ask_agent, chunk_servers, narrowed, ticket_for, ticket_in)
 
 # Says whether a run of one byte crosses its host's network card before its input ends.
 LISTENER = """
@@ -96,12 +93,7 @@ def test_every_data_port_refuses_strangers_and_the_expired_and_the_revoked(clust
     assert len(doors) == 5
 
     cluster.ark("credential", "issue", "host", "--role", "hypervisor", "--output", scratch / "pem")
-    body = base64.b64decode((scratch / "pem").read_text().split("ARK CREDENTIAL-----")[1][:-10])
-    own = body[body.index(b"ARKT"):][:CLAIM_BYTES + 32]
-
-    def narrowed(seconds):
-        narrowing = struct.pack("<QQq56x", 1, 1, time.time_ns() + seconds * 10**9)
-        return own[:32] + narrowing + hmac.digest(own[CLAIM_BYTES:], narrowing, "sha256")
+    own = ticket_in((scratch / "pem").read_text())
 
     def greeting(address, server, ticket):
         with Connection(address, ticket) as caller:
@@ -114,13 +106,13 @@ def test_every_data_port_refuses_strangers_and_the_expired_and_the_revoked(clust
 
     check_refused(None, b"only callers with a ticket")
     check_refused(own[:CLAIM_BYTES] + bytes(32), b"no handshake")
-    check_refused(narrowed(-1), b"expired")
-    standing = [Connection(address, narrowed(3600)) for address, _ in doors]
+    check_refused(narrowed(own, -1), b"expired")
+    standing = [Connection(address, narrowed(own, 3600)) for address, _ in doors]
     for caller, (_, server) in zip(standing, doors):
         assert caller.greet(identity, server)[0] == 0
     cluster.ark("credential", "revoke", "host", "--yes")
     check_refused(own, b"revoked")
-    check_refused(narrowed(3600), b"revoked")
+    check_refused(narrowed(own, 3600), b"revoked")
     for caller in standing:
         with caller:
             assert caller.ask(PING)[0] == DENIED

@@ -1,9 +1,11 @@
 """Peers for the data path and the agent's socket, written from docs/formats/."""
 
+import base64
 import ctypes
 import hmac
 import socket
 import struct
+import time
 
 from harness import PATIENCE
 
@@ -42,6 +44,18 @@ def ticket_for(cluster, volume=0):
     status, ticket = ask_agent(cluster, 20, struct.pack("<3Q", volume, 0, 0))
     assert status == 0 and ticket
     return ticket
+
+
+def ticket_in(credential):
+    """The host's own, from the text of its credential's file."""
+    body = base64.b64decode(credential.split("ARK CREDENTIAL-----")[1][:-10])
+    return body[body.index(b"ARKT"):][:CLAIM_BYTES + 32]
+
+
+def narrowed(own, seconds):
+    """A ticket for connecting that expires that long from now."""
+    narrowing = struct.pack("<QQq56x", 1, 1, time.time_ns() + seconds * 10**9)
+    return own[:32] + narrowing + hmac.digest(own[CLAIM_BYTES:], narrowing, "sha256")
 
 
 def chunk_servers(cluster):

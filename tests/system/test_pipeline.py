@@ -40,6 +40,7 @@ def site(wiring):
     wiring.apply()
     with contextlib.ExitStack() as stack:
         wiring.keep = lambda thing: stack.enter_context(contextlib.closing(thing))
+        wiring.afterwards = stack.callback
         wiring.tap = wiring.keep(Tap(wiring.client, VIP, wiring.servers))
         yield wiring
 
@@ -108,6 +109,8 @@ def test_packets_go_where_the_sidecars_model_says(site, rng, fields):
 def test_kernel_vxlan_and_plain_tcp_connect_to_the_right_server(site):
     for tenant in 7, 8, 9:
         join_overlay(site.client, tenant, f"192.168.0.{tenant}", VIP)
+        # Or its ARP and IPv6 chatter would go on to the VIP, and into later tests' counts.
+        site.afterwards(ip, site.client, f"link delete vx{tenant}")
         for server in site.stable, site.gray:
             join_overlay(server, tenant, OVERLAY_SERVICE, site.client.address)
             site.keep(Greeter(server, 80, f"vx{tenant}"))
